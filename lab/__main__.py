@@ -1,0 +1,167 @@
+"""The command behind tools/lab."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import logging
+import sys
+import time
+
+import prettytable
+
+from lab import services
+from lab import spec
+from lab.cloud import Lab
+from lab.errors import LabError
+from lab.site import CHECKOUT
+from lab.site import program
+
+
+def up(args: argparse.Namespace) -> int:
+    settings: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for section, option, value in args.set:
+        settings[section][option] = value
+    wanted = spec.Spec(
+        protected=not args.stock,
+        api_server=args.api_server,
+        layout=args.layout,
+        concurrency=args.concurrency,
+        settings=dict(settings),
+        config_files=args.config_file,
+        only=args.only,
+        placement_url=args.placement_url,
+    )
+    started = time.monotonic()
+    lab = Lab.create(args.dir, wanted)
+    lab.up()
+    print(f'The lab came up in {time.monotonic() - started:.0f} s.')
+    print(f'Its logs are in {lab.directory / "log"}.')
+    if 'api' in lab.services:
+        print(
+            'To use it:\n'
+            f'  export OS_CLIENT_CONFIG_FILE={lab.clouds_yaml}\n'
+            f'  export OS_CLOUD={lab.cloud_name}\n'
+            f'  {program("openstack")} hypervisor list'
+        )
+    return 0
+
+
+def down(args: argparse.Namespace) -> int:
+    Lab.attach(args.dir).down()
+    print('The lab is down.')
+    return 0
+
+
+def status(args: argparse.Namespace) -> int:
+    lab = Lab.attach(args.dir)
+    table = prettytable.PrettyTable(
+        ['Service', 'State', 'Mode', 'Address', 'Pids'], align='l'
+    )
+    ready = {name: lab.is_ready(name) for name in lab.services}
+    for name, service in lab.services.items():
+        pids = lab.pids(name)
+        state = 'up' if ready[name] else 'not ready' if pids else 'down'
+        mode = ''
+        if service.kind in services.CONTROL_KINDS:
+            mode = 'protected' if lab.is_protected(name) else 'stock'
+        address = lab.site.address(name) if name in lab.site.ports else ''
+        table.add_row([name, state, mode, address, ' '.join(map(str, pids))])
+    print(table)
+    return 0 if all(ready.values()) else 1
+
+
+def _setting(text: str) -> tuple[str, str, str]:
+    name, equals, value = text.partition('=')
+    section, _, option = name.rpartition('.')
+    if not (equals and option):
+        raise argparse.ArgumentTypeError('expected [SECTION.]OPTION=VALUE')
+    return section or 'DEFAULT', option, value
+
+
+def _add_up_options(parser: argparse.ArgumentParser) -> None:
+    protection = parser.add_mutually_exclusive_group()
+    protection.add_argument(
+        '--stock', action='store_true', help='leave the plugin off'
+    )
+    protection.add_argument(
+        '--config-file',
+        action='append',
+        default=[],
+        metavar='FILE',
+        help='a nova.conf, nova_cellN.conf or nova-cpu.conf to read before '
+        "the lab's own; only these files can then turn the plugin on",
+    )
+    for flag, choices in (
+        ('--api-server', spec.API_SERVERS),
+        ('--layout', spec.LAYOUTS),
+        ('--concurrency', spec.CONCURRENCY),
+    ):
+        parser.add_argument(
+            flag,
+            choices=choices,
+            default=choices[0],
+            help='default: %(default)s',
+        )
+    parser.add_argument(
+        '--set',
+        action='append',
+        default=[],
+        type=_setting,
+        metavar='[SECTION.]OPTION=VALUE',
+        help="a setting for all of Nova's services",
+    )
+    parser.add_argument(
+        '--only',
+        nargs='+',
+        default=[],
+        metavar='SERVICE',
+        help='start only these services or kinds, and what they need',
+    )
+    parser.add_argument(
+        '--placement-url',
+        metavar='URL',
+        help="a proxy through which Nova's control services reach placement",
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog='tools/lab', description='A private OpenStack cloud on loopback.'
+    )
+    subparsers = parser.add_subparsers(required=True, dest='command')
+    commands = {}
+    for run, summary in (
+        (up, 'start a new lab and leave it running'),
+        (down, 'end all of its processes'),
+        (status, 'list its services; exit 1 unless all are up'),
+    ):
+        command = subparsers.add_parser(run.__name__, help=summary)
+        command.set_defaults(run=run)
+        command.add_argument(
+            '--dir',
+            default=CHECKOUT / '.lab',
+            help="the lab's directory (default: .lab in the checkout)",
+        )
+        commands[run] = command
+    _add_up_options(commands[up])
+    return parser
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    progress = logging.getLogger('lab')
+    progress.addHandler(logging.StreamHandler())
+    progress.setLevel(logging.INFO)
+    try:
+        return args.run(args)
+    except LabError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print('Interrupted.', file=sys.stderr)
+        return 130
+
+
+if __name__ == '__main__':
+    sys.exit(main())

@@ -1,0 +1,141 @@
+"""How each kind of service is started, and how to tell that it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import http.client
+import sys
+
+from lab import mariadb
+from lab import nova_config
+from lab import rabbitmq
+from lab.processes import Command
+from lab.services import Service
+from lab.site import PREFIX
+from lab.site import Site
+from lab.site import program
+
+_THREADS = 8
+_BACKLOG = 1024
+_NOVA_APPLICATION = 'nova.wsgi.osapi_compute:application'
+
+
+def command(site: Site, service: Service) -> Command:
+    if service.kind == 'mariadb':
+        return mariadb.command(site)
+    if service.kind == 'epmd':
+        return rabbitmq.epmd_command(site)
+    if service.kind == 'rabbitmq':
+        return rabbitmq.command(site)
+    if service.kind == 'api':
+        return _nova_api(site, service)
+    if service.kind in ('scheduler', 'conductor'):
+        binary = program(f'nova-{service.kind}')
+        arguments = nova_config.arguments(site, service)
+        return Command([binary, *arguments], _concurrency(site))
+    application = f'{service.kind}.wsgi.api:application'
+    return Command(
+        _gunicorn(site, service, application, _THREADS),
+        {
+            f'OS_{service.kind.upper()}_CONFIG_DIR': str(site.etc),
+            'OS_NEUTRON_CONFIG_FILES': 'neutron.conf',
+        },
+    )
+
+
+def compute_launcher(site: Site, computes: Sequence[Service]) -> Command:
+    names = [service.name for service in computes]
+    return Command(
+        [sys.executable, '-m', 'lab.computes', str(site.directory), *names],
+        {'OS_NOVA_DISABLE_EVENTLET_PATCHING': 'true'},
+    )
+
+
+def is_ready(site: Site, service: Service) -> bool:
+    if service.kind == 'mariadb':
+        return mariadb.is_ready(site)
+    if service.kind == 'epmd':
+        return rabbitmq.epmd_is_ready(site)
+    if service.kind == 'rabbitmq':
+        return rabbitmq.is_ready(site)
+    if service.kind in ('scheduler', 'conductor', 'compute'):
+        # A worker listens on its host's queue once it has started up.
+        queue = f'{service.kind}.{service.name}'
+        return rabbitmq.consumers(site, service.cell, queue) >= service.workers
+    return _answers_http(site, service)
+
+
+def _answers_http(site: Site, service: Service) -> bool:
+    connection = http.client.HTTPConnection(
+        site.address(service.name), timeout=5
+    )
+    try:
+        connection.request('GET', '/')
+        return connection.getresponse().status < 500
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def _concurrency(site: Site) -> dict[str, str]:
+    native = site.spec.concurrency == 'threads'
+    return {'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(native).lower()}
+
+
+def _nova_api(site: Site, service: Service) -> Command:
+    files = [PREFIX / 'etc/nova/api-paste.ini']
+    files += nova_config.files(site, service)
+    # A process that eventlet has patched cannot serve from native threads.
+    threads = _THREADS if site.spec.concurrency == 'threads' else 1
+    server = _uwsgi if site.spec.api_server == 'uwsgi' else _gunicorn
+    return Command(
+        server(site, service, _NOVA_APPLICATION, threads),
+        {
+            **_concurrency(site),
+            'OS_NOVA_CONFIG_FILES': ';'.join(map(str, files)),
+        },
+    )
+
+
+def _gunicorn(
+    site: Site, service: Service, application: str, threads: int
+) -> list[str]:
+    return [
+        program('gunicorn'),
+        '--config=python:lab.gunicorn_hooks',
+        f'--bind={site.address(service.name)}',
+        f'--workers={service.workers}',
+        f'--threads={threads}',
+        f'--backlog={_BACKLOG}',
+        f'--name={service.name}',
+        '--no-control-socket',
+        # A worker that is slow, or was stopped on purpose, is left alone.
+        '--timeout=0',
+        # No client then finds that its idle connection was just closed.
+        '--keep-alive=0',
+        application,
+    ]
+
+
+def _uwsgi(
+    site: Site, service: Service, application: str, threads: int
+) -> list[str]:
+    return [
+        program('uwsgi'),
+        f'--http-socket={site.address(service.name)}',
+        f'--module={application}',
+        f'--virtualenv={PREFIX}',
+        f'--processes={service.workers}',
+        f'--threads={threads}',
+        f'--listen={_BACKLOG}',
+        '--master',
+        # As in DevStack, each worker loads Nova after the fork.
+        '--lazy-apps',
+        '--need-app',
+        '--enable-threads',
+        '--die-on-term',
+        '--buffer-size=65535',
+        '--add-header=Connection: close',
+        '--disable-logging',
+    ]

@@ -1,0 +1,2 @@
+class LabError(Exception):
+    """A failure whose message is all that the user needs to see."""
