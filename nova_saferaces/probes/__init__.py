@@ -1,0 +1,1 @@
+"""The races, as black-box checks of any cloud. Start at ``runner.run``."""

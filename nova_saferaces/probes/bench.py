@@ -1,0 +1,180 @@
+"""What a probe works with. All it makes here is removed for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+import functools
+
+from nova_saferaces.probes import aggregate as aggregate_api
+from nova_saferaces.probes import cloud as cloud_api
+from nova_saferaces.probes import errors
+from nova_saferaces.probes import hosts as hosts_api
+from nova_saferaces.probes import images
+from nova_saferaces.probes import ledger
+from nova_saferaces.probes import pacing
+from nova_saferaces.probes import project
+from nova_saferaces.probes import tenant as tenant_api
+
+DEFAULT_TIMEOUT = 300
+DEFAULT_PLACEMENT_LIMIT = 1000
+
+
+class Bench:
+    """One run's hosts, image and temporary things. Building it only reads."""
+
+    def __init__(
+        self,
+        cloud: cloud_api.Cloud,
+        hosts: Sequence[str] = (),
+        image: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        placement_limit: int = DEFAULT_PLACEMENT_LIMIT,
+        progress: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        self.cloud = cloud
+        self.hosts = hosts_api.choose(cloud, hosts)
+        self.image = images.choose(cloud, image)
+        self.placement_limit = placement_limit
+        self.progress = progress
+        self.stop = pacing.Stop()
+        self.ledger = ledger.Ledger(self.stop)
+        self._timeout = timeout
+        self._fences: dict[frozenset[hosts_api.Host], str] = {}
+
+    @property
+    def small(self) -> hosts_api.Resources:
+        return self.image.least_size
+
+    @functools.cached_property
+    def tenant(self) -> tenant_api.Tenant:
+        """The project that the probes share."""
+        return self.new_tenant(whole_run=True)
+
+    @functools.cached_property
+    def working_hosts(self) -> list[hosts_api.Host]:
+        """The hosts that build a server when asked, with nothing racing."""
+        self.progress('control: one server on each host')
+        with self.ledger.scope():
+            flavor = self.flavor(self.hosts)
+            servers = self.tenant.boot(
+                *(tenant_api.Boot(flavor, host) for host in self.hosts)
+            )
+        working = []
+        for host, server in zip(self.hosts, servers):
+            if server.active:
+                working.append(host)
+            else:
+                self.progress(f'leaving out {host.name}: {server.fault}')
+        return working
+
+    def room(self, host: hosts_api.Host, size: hosts_api.Resources) -> int:
+        return host.slots(size, hosts_api.usage(self.cloud, host))
+
+    def empty(self, hosts: Iterable[hosts_api.Host]) -> list[hosts_api.Host]:
+        return [h for h in hosts if not hosts_api.usage(self.cloud, h)]
+
+    def new_tenant(
+        self, max_servers: int | None = None, whole_run: bool = False
+    ) -> tenant_api.Tenant:
+        name = self.ledger.new_name()
+        self.ledger.will_make(
+            f'project {name}',
+            lambda: project.delete(self.cloud, name),
+            whole_run,
+        )
+        tenant = tenant_api.Tenant(
+            project.create(self.cloud, name, max_servers),
+            self.ledger,
+            self.stop,
+            self.image.id,
+            self._timeout,
+        )
+        # One more try for servers that outlived their own scope.
+        self.ledger.will_make(
+            f'servers in project {tenant.project_id}',
+            tenant.delete_servers,
+            whole_run,
+        )
+        return tenant
+
+    def flavor(
+        self,
+        hosts: Sequence[hosts_api.Host] | None,
+        size: hosts_api.Resources | None = None,
+        keys: Iterable[str] = (),
+    ) -> str:
+        """A private flavor for these hosts only, needing aggregate keys."""
+        size = size or self.small
+        specs = {f'aggregate_instance_extra_specs:{k}': 'true' for k in keys}
+        if hosts is not None:
+            specs[f'trait:{self._fence(hosts)}'] = 'required'
+        name = self.ledger.new_name()
+        path = f'/flavors/{name}'
+        self.ledger.will_make(
+            f'flavor {name}', lambda: self.cloud.compute.delete(path)
+        )
+        flavor = {
+            'id': name,
+            'name': name,
+            'vcpus': size['VCPU'],
+            'ram': size['MEMORY_MB'],
+            'disk': size['DISK_GB'],
+            'os-flavor-access:is_public': False,
+        }
+        self.cloud.compute.post('/flavors', {'flavor': flavor})
+        self.cloud.compute.post(
+            f'{path}/os-extra_specs', {'extra_specs': specs}
+        )
+        return name
+
+    def aggregate(self, as_zone: bool = False) -> aggregate_api.Aggregate:
+        name = self.ledger.new_name()
+        self.ledger.will_make(
+            f'aggregate {name}', lambda: aggregate_api.delete(self.cloud, name)
+        )
+        zone = name if as_zone else None
+        return aggregate_api.Aggregate(self.cloud, name, zone)
+
+    def disable(self, host: hosts_api.Host) -> None:
+        """Keep new servers off a host until the scope ends."""
+        path = f'/os-services/{host.service_id}'
+        reason = self.ledger.new_name()
+
+        def state() -> tuple[str, str | None]:
+            service = self.cloud.compute.get(
+                '/os-services', host=host.name, binary='nova-compute'
+            )['services'][0]
+            return service['status'], service['disabled_reason']
+
+        def enable() -> None:
+            # An operator who has disabled it since has the last word.
+            if state() == ('disabled', reason):
+                self.cloud.compute.put(path, {'status': 'enabled'})
+
+        if state()[0] != 'enabled':
+            raise errors.CannotTell(f'{host.name} has just been disabled')
+        self.ledger.will_make(f'disabled service on {host.name}', enable)
+        self.cloud.compute.put(
+            path, {'status': 'disabled', 'disabled_reason': reason}
+        )
+
+    def _fence(self, hosts: Sequence[hosts_api.Host]) -> str:
+        """A trait on just these hosts. Unlike a zone, no tenant feels it."""
+        members = frozenset(hosts)
+        if members in self._fences:
+            return self._fences[members]
+        trait = f'CUSTOM_{self.ledger.new_name()}'.upper().replace('-', '_')
+
+        def remove() -> None:
+            for host in members:
+                hosts_api.retag(
+                    self.cloud, host.provider, 'traits', remove=trait
+                )
+            self.cloud.placement.delete(f'/traits/{trait}')
+
+        self.ledger.will_make(f'trait {trait}', remove, whole_run=True)
+        self.cloud.placement.put(f'/traits/{trait}')
+        for host in members:
+            hosts_api.retag(self.cloud, host.provider, 'traits', add=trait)
+        self._fences[members] = trait
+        return trait

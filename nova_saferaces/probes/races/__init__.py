@@ -1,0 +1,1 @@
+"""The probes themselves, one module to a subject."""

@@ -1,0 +1,54 @@
+"""What every probe is made of."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+import dataclasses
+
+from nova_saferaces.probes import bench as bench_api
+from nova_saferaces.probes import errors
+from nova_saferaces.probes import hosts as hosts_api
+
+
+@dataclasses.dataclass(frozen=True)
+class Observation:
+    right: bool
+    text: str
+
+
+class Probe(abc.ABC):
+    """Either step raises ``CannotTell`` rather than guess."""
+
+    name: str
+    # The most that one trial has at a time, for the user to agree to.
+    creates: str
+
+    def __init__(self, bench: bench_api.Bench) -> None:
+        self.bench = bench
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Pick hosts and run the controls. What it makes outlives trials."""
+
+    @abc.abstractmethod
+    def trial(self) -> Observation:
+        """Race once. What it makes is removed before the next trial."""
+
+    def require_room(
+        self, hosts: Sequence[hosts_api.Host], each: int = 0, total: int = 0
+    ) -> None:
+        """Rule out that small servers failed because the hosts were full."""
+        rooms = [self.bench.room(host, self.bench.small) for host in hosts]
+        if min(rooms) < each or sum(rooms) < total:
+            raise errors.CannotTell('the hosts have too little room')
+
+
+def take(
+    hosts: Sequence[hosts_api.Host], least: int, most: int, kind: str
+) -> list[hosts_api.Host]:
+    if len(hosts) < least:
+        raise errors.CannotTell(
+            f'needs {least} or more {kind}; found {len(hosts)}'
+        )
+    return list(hosts[:most])

@@ -1,0 +1,95 @@
+"""Do the records of membership survive changes made at once?"""
+
+from __future__ import annotations
+
+from nova_saferaces.probes import errors
+from nova_saferaces.probes import pacing
+from nova_saferaces.probes.races import base
+
+
+class TwoZones(base.Probe):
+    name = 'two-zones'
+    creates = (
+        'two zones; one empty host that is in no zone joins them, and is '
+        'DISABLED meanwhile'
+    )
+
+    def prepare(self) -> None:
+        listed = self.bench.cloud.compute.get('/os-aggregates')['aggregates']
+        zoned = {
+            name
+            for aggregate in listed
+            if aggregate['availability_zone']
+            for name in aggregate['hosts']
+        }
+        spare = self.bench.empty(
+            host for host in self.bench.hosts if host.name not in zoned
+        )
+        [self.host] = base.take(spare, 1, 1, 'empty hosts in no zone')
+        # A tenant's server that landed here would be tied to our zone.
+        self.bench.disable(self.host)
+        if not self.bench.empty([self.host]):
+            raise errors.CannotTell(f'{self.host.name} is no longer empty')
+        with self.bench.ledger.scope():
+            self.bench.aggregate(as_zone=True).add(self.host)
+            second = self.bench.aggregate(as_zone=True)
+            if second.add(self.host, allow=[409]) != 409:
+                raise errors.CannotTell(
+                    'with nothing racing, the host was let into two zones'
+                )
+
+    def trial(self) -> base.Observation:
+        zones = [self.bench.aggregate(as_zone=True) for _ in range(2)]
+        statuses = sorted(
+            pacing.at_once(lambda z: z.add(self.host, allow=[409]), zones)
+        )
+        joined = sum(self.host.name in zone.host_names() for zone in zones)
+        return base.Observation(
+            joined == 1 and statuses == [200, 409],
+            f'the host is in {joined} of 2 zones; the calls got '
+            f'{statuses[0]} and {statuses[1]}',
+        )
+
+
+class Membership(base.Probe):
+    """Nova mirrors each change to placement in a separate write."""
+
+    name = 'membership'
+    aggregates = 6
+    creates = f'{aggregates} aggregates'
+
+    def prepare(self) -> None:
+        self.hosts = base.take(self.bench.hosts, 2, 2, 'hosts')
+        with self.bench.ledger.scope():
+            aggregate = self.bench.aggregate()
+            for host in self.hosts:
+                aggregate.add(host)
+            if aggregate.providers() != {h.provider for h in self.hosts}:
+                raise errors.CannotTell(
+                    'with nothing racing, Nova does not mirror aggregates '
+                    'to placement'
+                )
+
+    def trial(self) -> base.Observation:
+        joining, wavering = self.hosts
+        aggregates = [self.bench.aggregate() for _ in range(self.aggregates)]
+        changes = []
+        for aggregate in aggregates:
+            changes += [
+                (aggregate.add, joining),
+                (aggregate.add, wavering),
+                (aggregate.remove, wavering),
+            ]
+        # A call may lose to its opposite; the records must agree even so.
+        pacing.at_once(lambda c: c[0](c[1], [404, 409]), changes)
+        providers = {host.name: host.provider for host in self.hosts}
+        differing = sum(
+            {providers[name] for name in aggregate.host_names()}
+            != aggregate.providers()
+            for aggregate in aggregates
+        )
+        return base.Observation(
+            not differing,
+            f'after {len(changes)} calls, Nova and placement differ on '
+            f'{differing} of {len(aggregates)} aggregates',
+        )

@@ -1,0 +1,103 @@
+"""Run probes for a number of trials, and count the wrong ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+import contextlib
+import dataclasses
+from typing import Any
+
+from nova_saferaces.probes import bench as bench_api
+from nova_saferaces.probes import catalog
+from nova_saferaces.probes import cloud as cloud_api
+from nova_saferaces.probes import errors
+from nova_saferaces.probes.races import base
+
+HELD = 'held'
+RACE = 'race'
+UNKNOWN = 'unknown'
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    probe: str
+    verdict: str
+    wrong: int
+    # Those that ran to an answer.
+    trials: int
+    # The first wrong trial, or why there is no verdict, or the last trial.
+    detail: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    results: dict[str, Result]
+    # What clean-up could not remove, and why.
+    leftovers: dict[str, str]
+
+
+def run(
+    cloud: cloud_api.Cloud,
+    names: Sequence[str] = tuple(catalog.DEFAULT),
+    trials: int = 1,
+    **options: Any,
+) -> Report:
+    """Run the named probes without asking. The options are ``Bench``'s."""
+    return run_on(bench_api.Bench(cloud, **options), names, trials)
+
+
+def run_on(
+    bench: bench_api.Bench, names: Sequence[str], trials: int
+) -> Report:
+    probes = [catalog.PROBES[name] for name in names]
+    with bench.ledger.scope():
+        results = {
+            probe.name: run_probe(probe(bench), trials) for probe in probes
+        }
+    return Report(results, bench.ledger.leftovers)
+
+
+def run_probe(
+    probe: base.Probe,
+    trials: int,
+    around_trial: Callable[
+        [], contextlib.AbstractContextManager[Any]
+    ] = contextlib.nullcontext,
+) -> Result:
+    """Run one probe, inside a scope of its bench's ledger."""
+    bench = probe.bench
+    seen: list[base.Observation] = []
+    obstacle = None
+    try:
+        _require_clean_slate(bench)
+        with bench.ledger.scope():
+            bench.progress(f'{probe.name}: checking preconditions')
+            probe.prepare()
+            for number in range(1, trials + 1):
+                _require_clean_slate(bench)
+                with bench.ledger.scope(), around_trial():
+                    seen.append(probe.trial())
+                bench.progress(
+                    f'{probe.name} {number}/{trials}: '
+                    f'{"right" if seen[-1].right else "WRONG"}: '
+                    f'{seen[-1].text}'
+                )
+    except errors.CannotTell as error:
+        obstacle = str(error)
+        if not bench.stop.requested:
+            bench.progress(f'{probe.name}: could not tell: {obstacle}')
+
+    wrong = [observation for observation in seen if not observation.right]
+    if wrong:
+        verdict, detail = RACE, wrong[0].text
+    elif obstacle or not seen:
+        verdict, detail = UNKNOWN, obstacle or 'no trial was run'
+    else:
+        verdict, detail = HELD, seen[-1].text
+    return Result(probe.name, verdict, len(wrong), len(seen), detail)
+
+
+def _require_clean_slate(bench: bench_api.Bench) -> None:
+    bench.stop.check()
+    if bench.ledger.leftovers:
+        raise errors.CannotTell('stopped, because a clean-up failed')
