@@ -1,0 +1,1 @@
+"""Load the lab, break parts of it, and check what is left."""

@@ -1,0 +1,1 @@
+"""Judge a run. Nothing in this package touches the cloud."""

@@ -1,0 +1,192 @@
+"""Carry out a plan of faults on the lab. Faults overlap."""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import contextlib
+import logging
+import random
+import signal
+import threading
+import time
+
+import pymysql
+
+from lab import processes
+from lab.cloud import Lab
+from lab.errors import LabError
+from lab.faults import settings
+from lab.faults.history import Fault
+from lab.faults.history import History
+from lab.faults.message_proxy import MessageProxy
+from lab.faults.placement_proxy import PlacementProxy
+from lab.faults.plan import Step
+from lab.services import CONTROL_KINDS
+
+LOG = logging.getLogger(__name__)
+
+SERVERS = {'broker': 'rabbitmq', 'database': 'mariadb'}
+# How often a kill takes a whole service and not one of its workers.
+WHOLE_SERVICE = 0.25
+# Seconds to wait for a lease holder, a call or a message to strike.
+AMBUSH = 20.0
+RESPAWN = 60.0
+# A scheduler's standing announcement guards nothing.
+HOLDERS = """
+SELECT name, owner FROM saferaces_leases WHERE name NOT LIKE 'scheduler:%'"""
+
+
+class Injector:
+    def __init__(
+        self,
+        lab: Lab,
+        history: History,
+        placement: PlacementProxy,
+        messages: MessageProxy,
+    ) -> None:
+        self._lab = lab
+        self._history = history
+        self._placement = placement
+        self._messages = messages
+        # One fault at a time on each process, server or proxy.
+        self._turns: dict[object, threading.Lock] = collections.defaultdict(
+            threading.Lock
+        )
+
+    def run(self, steps: list[Step]) -> None:
+        pool = concurrent.futures.ThreadPoolExecutor(len(steps) or 1)
+        try:
+            futures: list[concurrent.futures.Future[None]] = []
+            for step in steps:
+                if step.after_calm:
+                    for future in futures:
+                        future.result()
+                time.sleep(step.delay)
+                futures.append(pool.submit(self._inject, step))
+            for future in futures:
+                future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _inject(self, step: Step) -> None:
+        if step.role in SERVERS:
+            self._restart(step)
+        elif step.role == 'placement':
+            self._tamper(step, self._placement)
+        elif step.role == 'messages':
+            self._tamper(step, self._messages)
+        elif step.role == 'holder':
+            self._strike_holder(step)
+        else:
+            self._strike_any(step, step.role)
+
+    def _begin(self, kind: str, role: str, detail: str = '') -> Fault:
+        fault = Fault(kind, time.time(), role=role, detail=detail)
+        self._history.faults.append(fault)
+        number = len(self._history.faults)
+        LOG.info('Fault %d: %s %s %s', number, kind, role, detail)
+        return fault
+
+    def _restart(self, step: Step) -> None:
+        name = SERVERS[step.role]
+        with self._turns[name]:
+            fault = self._begin(step.kind, step.role)
+            self._lab.kill(name)
+            fault.hits = 1
+            self._lab.start(name)
+            fault.ended = time.time()
+
+    def _tamper(
+        self, step: Step, proxy: PlacementProxy | MessageProxy
+    ) -> None:
+        with self._turns[step.role]:
+            fault = self._begin(step.kind, step.role)
+            with proxy.inflicting(fault):
+                time.sleep(step.seconds)
+                while not fault.hits and time.time() < fault.started + AMBUSH:
+                    time.sleep(0.1)
+            fault.ended = time.time()
+
+    def _strike_any(self, step: Step, role: str) -> None:
+        rng = random.Random(step.seed)
+        name = rng.choice(self._lab.names(role))
+        with self._turns[name]:
+            if step.kind == 'kill' and rng.random() < WHOLE_SERVICE:
+                fault = self._begin(step.kind, role, f'all of {name}')
+                fault.hits = len(self._lab.pids(name))
+                self._lab.kill(name)
+                self._lab.start(name)
+                fault.ended = time.time()
+            else:
+                pid = rng.choice(self._lab.worker_pids(name))
+                self._strike(step.kind, name, pid, step.seconds)
+
+    def _strike_holder(self, step: Step) -> None:
+        """Freeze a worker while it holds a lease; on stock, any worker."""
+        lab = self._lab
+        rng = random.Random(step.seed)
+        names = lab.names(*CONTROL_KINDS)
+        # Some patience for one role, or the busiest would take every blow.
+        role = rng.choice(['api', 'scheduler'])
+        started = time.time()
+        while lab.spec.protected and time.time() < started + AMBUSH:
+            picky = time.time() < started + AMBUSH / 2
+            for lease, owner in self._holders().items():
+                name, pid, _ = owner.rsplit(':', 2)
+                if name not in (lab.names(role) if picky else names):
+                    continue
+                if self._ambush(step, name, int(pid), lease, owner):
+                    return
+            time.sleep(0.05)
+        self._strike_any(step, role)
+
+    def _ambush(
+        self, step: Step, name: str, pid: int, lease: str, owner: str
+    ) -> bool:
+        if not self._turns[name].acquire(blocking=False):
+            return False
+        try:
+            # The row may be a dead holder's, whose pid is no longer ours.
+            if pid not in self._lab.worker_pids(name):
+                return False
+            processes.send([pid], signal.SIGSTOP)
+            if self._holders().get(lease) != owner:
+                processes.send([pid], signal.SIGCONT)
+                return False
+            # Long enough for someone else to take the lease over.
+            seconds = settings.LEASE_TERM + 2
+            purpose = lease.partition(':')[0]
+            self._strike(step.kind, name, pid, seconds, f', holding {purpose}')
+            return True
+        finally:
+            self._turns[name].release()
+
+    def _holders(self) -> dict[str, str]:
+        # The database may be down, or the table not yet made.
+        with contextlib.suppress(pymysql.MySQLError):
+            rows = self._lab.sql('nova_api', HOLDERS)
+            return {row['name']: row['owner'] for row in rows}
+        return {}
+
+    def _strike(
+        self, kind: str, name: str, pid: int, seconds: float, note: str = ''
+    ) -> None:
+        service = self._lab.services[name]
+        fault = self._begin(kind, service.kind, f'{name} pid {pid}{note}')
+        fault.hits = 1
+        if kind == 'stop':
+            processes.send([pid], signal.SIGSTOP)
+            time.sleep(seconds)
+            if pid in self._lab.pids(name):
+                processes.send([pid], signal.SIGCONT)
+        else:
+            processes.send([pid], signal.SIGKILL)
+            while len(set(self._lab.worker_pids(name)) - {pid}) < (
+                service.workers
+            ):
+                if time.time() > fault.started + RESPAWN:
+                    raise LabError(f'{name} did not replace its worker.')
+                time.sleep(0.3)
+            self._lab.wait_until_ready(name)
+        fault.ended = time.time()

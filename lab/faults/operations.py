@@ -1,0 +1,164 @@
+"""Send one request to Nova, follow it to its end, and record both."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from typing import Any
+
+from keystoneauth1 import adapter
+from keystoneauth1 import exceptions as ks_exceptions
+
+from lab.faults import history as hist
+from lab.faults.history import Operation
+from lab.faults.snapshot import Server
+from lab.faults.snapshot import Snapshot
+from lab.faults.watcher import Watcher
+
+API_TIMEOUT = 90
+
+# An action's request body, and the state in which it should leave a server.
+ACTIONS: dict[str, tuple[dict[str, Any], str]] = {
+    'migrate': ({'migrate': None}, 'resized'),
+    'grow': ({'resize': {'flavorRef': 'medium'}}, 'resized'),
+    'shrink': ({'resize': {'flavorRef': 'small'}}, 'resized'),
+    'confirm': ({'confirmResize': None}, 'active'),
+    'revert': ({'revertResize': None}, 'active'),
+    'live-migrate': (
+        {'os-migrateLive': {'host': None, 'block_migration': 'auto'}},
+        'active',
+    ),
+    'evacuate': ({'evacuate': {}}, 'stopped'),
+    'shelve': ({'shelve': None}, 'shelved_offloaded'),
+    'unshelve': ({'unshelve': None}, 'active'),
+}
+RUNNING = {'active', 'stopped', 'resized'}
+
+
+class Operations:
+    def __init__(
+        self, admin: adapter.Adapter, watcher: Watcher, history: hist.History
+    ) -> None:
+        self._admin = admin
+        self._watcher = watcher
+        self._history = history
+
+    def boot(
+        self,
+        template: Operation,
+        body: dict[str, Any],
+        client: adapter.Adapter,
+    ) -> None:
+        """Boot, and record an operation for each server that comes of it."""
+        self._send(template, client, 'POST', '/servers', body)
+        # By name, since a request that got no answer may have made servers.
+        name = body['server']['name']
+        snapshot = self._watcher.after(time.time())
+        made = [
+            server
+            for server in (snapshot.servers if snapshot else ())
+            if name in (server.name, server.name.rpartition('-')[0])
+        ]
+        if not made:
+            self._end(template, hist.REJECTED)
+            self._history.operations.append(template)
+        boots = [
+            dataclasses.replace(template, server=s.uuid, migrations=[])
+            for s in made
+        ]
+        self._history.operations += boots
+        if template.kind == 'boot':
+            self._follow(boots, 'active')
+            return
+        for op in boots:
+            self._send(op, client, 'DELETE', f'/servers/{op.server}', None)
+        self._follow(boots, None)
+
+    def act(self, kind: str, server: Server) -> None:
+        op = self._begin(kind, server=server.uuid)
+        path = f'/servers/{server.uuid}'
+        if kind == 'delete':
+            self._send(op, self._admin, 'DELETE', path, None)
+            self._follow([op], None)
+            return
+        body, goal = ACTIONS[kind]
+        self._send(op, self._admin, 'POST', f'{path}/action', body)
+        self._follow([op], goal)
+        stayed = kind == 'live-migrate' and op.host == server.host
+        if stayed and op.outcome == hist.SUCCEEDED:
+            op.outcome = self._failure(op)
+
+    def change_aggregate(
+        self, kind: str, name: str, number: int, body: dict[str, Any]
+    ) -> None:
+        [fields] = body.values()
+        op = self._begin(kind, aggregate=name, host=fields.get('host'))
+        path = f'/os-aggregates/{number}/action'
+        self._send(op, self._admin, 'POST', path, body)
+        self._end(op, hist.SUCCEEDED if op.status == 200 else hist.REJECTED)
+
+    def _begin(self, kind: str, **fields: Any) -> Operation:
+        op = Operation(kind, time.time(), **fields)
+        self._history.operations.append(op)
+        return op
+
+    def _end(self, op: Operation, outcome: str) -> None:
+        op.outcome = outcome
+        op.ended = time.time()
+
+    def _failure(self, op: Operation) -> str:
+        accepted = op.status is not None and op.status < 300
+        return hist.FAILED if accepted else hist.REJECTED
+
+    def _send(
+        self,
+        op: Operation,
+        client: adapter.Adapter,
+        method: str,
+        path: str,
+        body: dict[str, Any] | None,
+    ) -> None:
+        try:
+            response = client.request(
+                path, method, json=body, raise_exc=False, timeout=API_TIMEOUT
+            )
+        except ks_exceptions.ClientException as error:
+            op.reason = type(error).__name__
+            return
+        op.status = response.status_code
+        op.request_id = response.headers.get('X-OpenStack-Request-Id', '')
+        if not response.ok:
+            op.reason = response.text[:300]
+
+    def _follow(self, operations: list[Operation], goal: str | None) -> None:
+        """Watch until each server is at rest, or the run ends."""
+        seen: dict[str | None, object] = {}
+        moment = time.time()
+        while waiting := [op for op in operations if op.ended is None]:
+            snapshot = self._watcher.after(moment)
+            if snapshot is None:
+                return
+            moment = snapshot.at
+            for op in waiting:
+                moves = [
+                    m for m in snapshot.migrations if m.server == op.server
+                ]
+                op.migrations = [m.uuid for m in moves] or op.migrations
+                state = (snapshot.by_uuid.get(op.server or ''), moves)
+                if seen.get(op.server) != state:
+                    seen[op.server] = state
+                    op.progressed = moment
+                if op.server not in snapshot.busy:
+                    self._conclude(op, snapshot, goal)
+
+    def _conclude(
+        self, op: Operation, snapshot: Snapshot, goal: str | None
+    ) -> None:
+        server = snapshot.by_uuid.get(op.server or '')
+        if server and server.vm_state in RUNNING:
+            op.host = server.host
+        if (server.vm_state if server else None) == goal:
+            self._end(op, hist.SUCCEEDED)
+        else:
+            op.reason = op.reason or (server.fault if server else 'vanished')
+            self._end(op, self._failure(op))

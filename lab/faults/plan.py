@@ -1,0 +1,64 @@
+"""Which faults a seed stands for, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import dataclasses
+import random
+
+# How often each fault comes up in one pass through the deck.
+DECK = {
+    'kill-scheduler': 2,
+    'stop-scheduler': 2,
+    'kill-conductor': 1,
+    'stop-conductor': 1,
+    'kill-api': 1,
+    'stop-api': 1,
+    'kill-holder': 2,
+    'stop-holder': 2,
+    'restart-broker': 1,
+    'restart-database': 1,
+    'down-placement': 2,
+    'slow-placement': 1,
+    '5xx-placement': 2,
+    'drop-reply-placement': 2,
+    'lose-messages': 2,
+    'duplicate-messages': 2,
+}
+
+# Seconds. Refusals can only be judged in a calm, so one precedes each pass.
+CALM = 25.0
+GAP = (1.0, 7.0)
+LENGTH = (2.0, 9.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    # Seconds after the step before.
+    delay: float
+    # Whether every earlier fault has to be over before the delay starts.
+    after_calm: bool
+    kind: str
+    role: str
+    seconds: float
+    # Picks the victim.
+    seed: int
+
+
+def make(seed: int, count: int, only: Sequence[str] = ()) -> list[Step]:
+    rng = random.Random(f'faults {seed}')
+    deck = list(only) or [n for n, times in DECK.items() for _ in range(times)]
+    between_calms = sum(DECK.values())
+    names: list[str] = []
+    while len(names) < count:
+        names += rng.sample(deck, len(deck))
+    steps = []
+    for index, name in enumerate(names[:count]):
+        kind, _, role = name.rpartition('-')
+        calm = index % between_calms == 0
+        delay = CALM if calm else rng.uniform(*GAP)
+        seconds = rng.uniform(*LENGTH)
+        steps.append(
+            Step(delay, calm, kind, role, seconds, rng.getrandbits(32))
+        )
+    return steps

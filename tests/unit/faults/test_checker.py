@@ -1,0 +1,369 @@
+"""The checker, on clouds and histories small enough to read."""
+
+import ddt
+import testtools
+
+from lab.faults.checker import finding as rules
+from lab.faults.checker import verdict
+from lab.faults.history import FailedCall
+from lab.faults.history import Fault
+from lab.faults.history import History
+from lab.faults.history import Operation
+from lab.faults.history import Phase
+from lab.faults.history import Room
+from lab.faults.snapshot import Aggregate
+from lab.faults.snapshot import Allocation
+from lab.faults.snapshot import Answer
+from lab.faults.snapshot import Host
+from lab.faults.snapshot import Migration
+from lab.faults.snapshot import Server
+from lab.faults.snapshot import Snapshot
+
+FIELDS = {
+    Aggregate: 'aggregates',
+    Allocation: 'allocations',
+    Answer: 'answers',
+    Host: 'hosts',
+    Migration: 'migrations',
+    Server: 'servers',
+    FailedCall: 'failed_calls',
+    Fault: 'faults',
+    Operation: 'operations',
+    Phase: 'phases',
+    Room: 'room',
+}
+
+
+def server(state='active', host='a', **fields):
+    return Server('s', state, host, {'VCPU': 1}, **fields)
+
+
+def holds(host, consumer='s', vcpus=1, **fields):
+    return Allocation(consumer, host, {'VCPU': vcpus}, **fields)
+
+
+def move(kind, status, source):
+    return Migration('m', 's', kind, status, source)
+
+
+def op(kind, started, ended, server='s', outcome='succeeded', **fields):
+    return Operation(kind, started, server, ended, outcome=outcome, **fields)
+
+
+def member(policy, name, host, started=0):
+    return op(
+        'boot', started, started + 5, name, host=host, group='g', policy=policy
+    )
+
+
+def zone(name, *hosts):
+    return Aggregate(name, name, list(hosts), {'availability_zone': name})
+
+
+def mirrored(*aggregates):
+    return Host('x', {}, placement_aggregates=list(aggregates))
+
+
+def judge(facts):
+    snapshot = Snapshot(500, [Host(name, {'VCPU': 4}) for name in 'abc'])
+    history = History(rolling=any(isinstance(f, Phase) for f in facts))
+    for fact in facts:
+        name = FIELDS[type(fact)]
+        owner = snapshot if hasattr(snapshot, name) else history
+        getattr(owner, name).append(fact)
+    return verdict.check([snapshot], history)
+
+
+def cases(**table):
+    """Each row is the expected rule or None, and then the facts."""
+    return ddt.named_data(
+        *([name, row[0], row[1:]] for name, row in table.items())
+    )
+
+
+RED = (Aggregate('red', 'red', ['x'], {'k': 'v'}), mirrored('red'))
+BURIED = server('error', None, buried=True)
+STUCK = server('building', None, task_state='scheduling')
+REFUSED = op('boot', 100, 105, outcome='failed', reason='No valid host')
+
+
+@ddt.ddt
+class ViolationTest(testtools.TestCase):
+    def expect(self, rule, facts):
+        judged = judge(facts)
+        self.assertEqual(
+            [rule] if rule else [], [each.rule for each in judged.violations]
+        )
+        self.assertEqual(({}, []), (judged.for_audit, judged.stock_races))
+
+    @cases(
+        running=(None, server(), holds('a')),
+        in_error_on_a_host=(None, server('error'), holds('a')),
+        soft_deleted=(None, server('soft-delete'), holds('a')),
+        offloaded=(None, server('shelved_offloaded', None)),
+        buried=(None, BURIED),
+        unconfirmed_resize=(
+            None,
+            server('resized', 'b'),
+            move('resize', 'finished', 'a'),
+            holds('b'),
+            holds('a', 'm'),
+        ),
+        evacuated_twice=(
+            None,
+            server(host='c'),
+            move('evacuation', 'done', 'a'),
+            move('evacuation', 'done', 'b'),
+            *map(holds, 'abc'),
+        ),
+        evacuated_and_source_restarted=(
+            rules.HOLDS_OWN,
+            server(host='b'),
+            move('evacuation', 'completed', 'a'),
+            *map(holds, 'ab'),
+        ),
+        nothing_held=(rules.HOLDS_OWN, server()),
+        wrong_host=(rules.HOLDS_OWN, server(), holds('b')),
+        wrong_amount=(rules.HOLDS_OWN, server(), holds('a', vcpus=3)),
+        two_hosts=(rules.DOUBLED, server(), holds('a'), holds('b')),
+        one_host_twice=(rules.DOUBLED, server(), holds('a', vcpus=2)),
+        buried_and_holding=(rules.NEVER_BUILT, BURIED, holds('a')),
+        offloaded_and_holding=(
+            rules.LEFT_BEHIND,
+            server('shelved_offloaded', None),
+            holds('a'),
+        ),
+        deleted_and_holding=(rules.LEFT_BEHIND, holds('a')),
+        confirmed_resize_holding=(
+            rules.LEFT_BEHIND,
+            server(host='b'),
+            move('resize', 'confirmed', 'a'),
+            holds('b'),
+            holds('a', 'm'),
+        ),
+        unconfirmed_resize_without_source=(
+            rules.HOLDS_OWN,
+            server('resized', 'b'),
+            move('resize', 'finished', 'a'),
+            holds('b'),
+        ),
+        no_consumer=(
+            rules.NO_CONSUMER,
+            server(),
+            holds('a', consumer_exists=False),
+        ),
+        exactly_full=(
+            None,
+            Host('x', {'VCPU': 1}),
+            server(host='x'),
+            holds('x'),
+        ),
+        overcommitted=(
+            rules.OVERCOMMIT,
+            Host('x', {'VCPU': 0}),
+            server(host='x'),
+            holds('x'),
+        ),
+        stuck=(rules.FINISHES, STUCK, holds('a')),
+    )
+    def test_allocations(self, rule, facts):
+        self.expect(rule, facts)
+
+    @cases(
+        member_offered=(None, *RED, Answer('1', 'k', 'v', ['x'], 'x')),
+        others_refused=(None, *RED, Answer('1', 'k', 'v', ['a'], None)),
+        member_missed=(rules.VIEW, *RED, Answer('1', 'k', 'v', ['x'], None)),
+        other_offered=(rules.VIEW, *RED, Answer('1', 'k', 'v', ['a'], 'a')),
+        old_value_seen=(rules.VIEW, *RED, Answer('1', 'k', 'o', ['x'], 'x')),
+        only_in_nova=(rules.MIRROR, RED[0], mirrored()),
+        only_in_placement=(rules.MIRROR, zone('east'), mirrored('east')),
+        one_zone=(None, zone('east', 'x'), zone('west'), mirrored('east')),
+        two_zones=(
+            rules.ZONES,
+            zone('east', 'x'),
+            zone('west', 'x'),
+            mirrored('east', 'west'),
+        ),
+        two_zones_for_a_while=(
+            rules.ZONES,
+            op('join-zone', 0, 1, None, host='x', aggregate='east'),
+            op('join-zone', 0, 2, None, host='x', aggregate='west'),
+            op('leave-zone', 3, 4, None, host='x', aggregate='west'),
+        ),
+        one_zone_after_the_other=(
+            None,
+            op('join-zone', 0, 1, None, host='x', aggregate='east'),
+            op('leave-zone', 2, 3, None, 'rejected', host='x'),
+            op('join-zone', 4, 5, None, host='x', aggregate='west'),
+        ),
+    )
+    def test_aggregates(self, rule, facts):
+        self.expect(rule, facts)
+
+    @cases(
+        apart=(
+            None,
+            member('anti-affinity', '1', 'a'),
+            member('anti-affinity', '2', 'b'),
+        ),
+        not_apart=(
+            rules.GROUP,
+            member('anti-affinity', '1', 'a'),
+            member('anti-affinity', '2', 'a'),
+        ),
+        one_after_the_other=(
+            None,
+            member('anti-affinity', '1', 'a'),
+            op('delete', 6, 20, '1'),
+            member('anti-affinity', '2', 'a', started=7),
+        ),
+        moved_together=(
+            rules.GROUP,
+            member('anti-affinity', '1', 'a'),
+            member('anti-affinity', '2', 'b'),
+            op('live-migrate', 6, 9, '2', host='a'),
+        ),
+        together=(
+            None,
+            member('affinity', '1', 'a'),
+            member('affinity', '2', 'a'),
+        ),
+        split=(
+            rules.GROUP,
+            member('affinity', '1', 'a'),
+            member('affinity', '2', 'b'),
+        ),
+        over_quota=(
+            rules.QUOTA,
+            op('boot', 0, 1, '1', quota=1),
+            op('boot', 0, 2, '2', quota=1),
+            op('delete', 3, 4, '1'),
+        ),
+        quota_freed=(
+            None,
+            op('boot', 0, 1, '1', quota=1),
+            op('delete', 2, 9, '1'),
+            op('boot', 3, 4, '2', quota=1),
+            op('boot', 3, 4, '3', 'failed', quota=1),
+        ),
+    )
+    def test_groups_and_quota(self, rule, facts):
+        self.expect(rule, facts)
+
+    @cases(
+        with_room=(rules.PLACED, REFUSED, Room(0, 5)),
+        room_ran_out_meanwhile=(None, REFUSED, Room(0, 5), Room(102, 1)),
+        room_came_later=(None, REFUSED, Room(0, 0), Room(106, 5)),
+        during_a_fault=(None, REFUSED, Room(0, 5), Fault('down', 104, 110)),
+        just_after_a_fault=(None, REFUSED, Room(0, 5), Fault('down', 90, 95)),
+        long_after_a_fault=(
+            rules.PLACED,
+            REFUSED,
+            Room(0, 5),
+            Fault('down', 50, 55),
+        ),
+        before_a_fault=(rules.PLACED, REFUSED, Room(0, 5), Fault('down', 106)),
+    )
+    def test_refusals(self, rule, facts):
+        self.expect(rule, facts)
+
+
+def kill(role, at):
+    return Fault('kill', at, at + 2, role)
+
+
+def failed_call(caller='compute', uuid='s', at=101):
+    return FailedCall(at, caller, 'PUT /allocations', [uuid])
+
+
+HUNG = (STUCK, op('boot', 100, None, outcome='unfinished', progressed=101))
+LEAK = (holds('a'), op('delete', 100, 105, migrations=['m']))
+STOCK, MIXED, PROTECTED = (
+    Phase(0, 'stock'),
+    Phase(0, 'mixed'),
+    Phase(0, 'protected'),
+)
+SPLIT = (member('affinity', '1', 'a'), member('affinity', '2', 'b'))
+LOSER = op('boot', 0, 5, outcome='failed', quota=1, reason='Quota exceeded')
+
+
+@ddt.ddt
+class CountedApartTest(testtools.TestCase):
+    def expect(self, column, facts):
+        judged = judge(facts)
+        counts = {name: len(found) for name, found in vars(judged).items()}
+        self.assertEqual({**dict.fromkeys(counts, 0), column: 1}, counts)
+
+    @cases(
+        conductor_killed_mid_build=(
+            'for_audit',
+            *HUNG,
+            kill('conductor', 101),
+        ),
+        conductor_killed_before=('violations', *HUNG, kill('conductor', 90)),
+        conductor_killed_long_after=(
+            'violations',
+            *HUNG,
+            kill('conductor', 200),
+        ),
+        conductor_only_paused=(
+            'violations',
+            *HUNG,
+            Fault('stop', 101, 105, 'conductor'),
+        ),
+        scheduler_killed=('violations', *HUNG, kill('scheduler', 101)),
+        api_killed_mid_build=('for_audit', *HUNG, kill('api', 100)),
+        api_killed_is_no_reason_to_leak=(
+            'violations',
+            *LEAK,
+            kill('api', 101),
+        ),
+        compute_was_failed=('for_audit', *LEAK, failed_call()),
+        compute_was_failed_for_its_migration=(
+            'for_audit',
+            holds('a', 'm'),
+            LEAK[1],
+            failed_call(uuid='m'),
+        ),
+        compute_was_failed_earlier=('violations', *LEAK, failed_call(at=50)),
+        compute_was_failed_for_another=(
+            'violations',
+            *LEAK,
+            failed_call(uuid='t'),
+        ),
+        conductor_was_failed=('violations', *LEAK, failed_call('conductor')),
+        nothing_excuses_a_double_claim=(
+            'violations',
+            server(),
+            *map(holds, 'ab'),
+            op('boot', 100, 105),
+            kill('conductor', 101),
+            failed_call(),
+        ),
+        nothing_excuses_a_buried_claim=(
+            'violations',
+            BURIED,
+            holds('a'),
+            REFUSED,
+            kill('conductor', 101),
+        ),
+    )
+    def test_audit(self, column, facts):
+        self.expect(column, facts)
+
+    @cases(
+        split_while_mixed=('stock_races', MIXED, *SPLIT),
+        split_while_protected=('violations', PROTECTED, *SPLIT),
+        split_as_the_mix_began=(
+            'stock_races',
+            PROTECTED,
+            Phase(3, 'mixed'),
+            *SPLIT,
+        ),
+        quota_loser_leaks=('stock_races', STOCK, BURIED, holds('a'), LOSER),
+        other_leak=('violations', MIXED, BURIED, holds('a'), REFUSED),
+        doubled=('violations', MIXED, server(), *map(holds, 'ab')),
+        plain_boot_refused=('violations', MIXED, REFUSED, Room(0, 5)),
+    )
+    def test_rolling(self, column, facts):
+        self.expect(column, facts)

@@ -1,0 +1,30 @@
+import collections
+
+import testtools
+
+from lab.faults import plan
+
+
+class PlanTest(testtools.TestCase):
+    def test_the_seed_decides(self):
+        self.assertEqual(plan.make(1, 30), plan.make(1, 30))
+        self.assertNotEqual(plan.make(1, 30), plan.make(2, 30))
+
+    def test_each_pass_has_every_fault_after_one_calm(self):
+        size = sum(plan.DECK.values())
+        steps = plan.make(7, 2 * size)
+        for one_pass in steps[:size], steps[size:]:
+            self.assertEqual(
+                plan.DECK,
+                collections.Counter(f'{s.kind}-{s.role}' for s in one_pass),
+            )
+            self.assertEqual(
+                one_pass[:1], [s for s in one_pass if s.after_calm]
+            )
+
+    def test_can_be_limited_to_some_faults(self):
+        steps = plan.make(7, 3, ['drop-reply-placement'])
+        self.assertEqual(
+            [('drop-reply', 'placement')] * 3,
+            [(step.kind, step.role) for step in steps],
+        )

@@ -1,0 +1,61 @@
+import pathlib
+
+import fixtures
+import testtools
+
+from lab.errors import LabError
+from lab.faults import history
+from lab.faults import record
+from lab.faults import report
+from lab.faults import snapshot
+from lab.faults.checker import verdict
+
+
+class RecordTest(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        directory = self.useFixture(fixtures.TempDir()).path
+        self.path = pathlib.Path(directory, 'record.json')
+        self.record = record.Record(
+            history.History(
+                seed=42,
+                operations=[history.Operation('boot', 1, migrations=['m'])],
+                faults=[
+                    history.Fault('kill', 1, role='api', hits=1),
+                    history.Fault('lose', 2, role='messages'),
+                ],
+            ),
+            [
+                snapshot.Snapshot(
+                    hosts=[snapshot.Host('a', {'VCPU': 1})],
+                    allocations=[snapshot.Allocation('s', 'a', {'VCPU': 1})],
+                )
+            ],
+        )
+
+    def test_comes_back_as_it_was(self):
+        record.save(self.record, self.path)
+        self.assertEqual(self.record, record.load(self.path))
+
+    def test_an_interrupted_run_is_not_judged_clean(self):
+        self.record.snapshots.clear()
+        record.save(self.record, self.path)
+        error = self.assertRaises(LabError, record.load, self.path)
+        self.assertIn('did not end', str(error))
+
+    def test_another_file_is_refused(self):
+        self.path.write_text('{"ports": {}}')
+        error = self.assertRaises(LabError, record.load, self.path)
+        self.assertIn('is not a record', str(error))
+
+    def test_report_gives_the_seed_and_counts_only_faults_that_struck(self):
+        judged = verdict.check(self.record.snapshots, self.record.history)
+        self.assertEndsWith(
+            report.text(self.record, judged),
+            "VIOLATION nothing-left-behind: s is gone, holds {'a': "
+            "{'VCPU': 1}}\n"
+            'Seed 42: 1 faults struck, 1 violations, 0 left for an audit',
+        )
+
+    def assertEndsWith(self, text, ending):
+        self.assertThat(text, testtools.matchers.EndsWith(ending))
