@@ -7,6 +7,7 @@ import collections
 import logging
 import sys
 import time
+import warnings
 
 import prettytable
 
@@ -71,6 +72,24 @@ def status(args: argparse.Namespace) -> int:
     return 0 if all(ready.values()) else 1
 
 
+def trials(args: argparse.Namespace) -> int:
+    # Only this command needs Nova itself, which is slow to import and whose
+    # libraries warn of their deprecations.
+    warnings.simplefilter('ignore')
+    logging.getLogger('oslo.messaging').setLevel(logging.ERROR)
+    from lab.trials import tally
+
+    results = tally.run(Lab.attach(args.dir), args.names, args.trials)
+    print(tally.as_json(results) if args.json else tally.as_table(results))
+    return tally.exit_status(results)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f'not a positive number: {text}')
+    return int(text)
+
+
 def _setting(text: str) -> tuple[str, str, str]:
     name, equals, value = text.partition('=')
     section, _, option = name.rpartition('.')
@@ -125,6 +144,25 @@ def _add_up_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_trials_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        'names',
+        nargs='*',
+        metavar='RACE',
+        help='scenarios or probes (default: all but the very large ones)',
+    )
+    parser.add_argument(
+        '--trials',
+        type=_positive,
+        default=3,
+        metavar='N',
+        help='times to run each (default: %(default)s)',
+    )
+    parser.add_argument(
+        '--json', action='store_true', help='print JSON instead of a table'
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog='tools/lab', description='A private OpenStack cloud on loopback.'
@@ -135,6 +173,7 @@ def _parser() -> argparse.ArgumentParser:
         (up, 'start a new lab and leave it running'),
         (down, 'end all of its processes'),
         (status, 'list its services; exit 1 unless all are up'),
+        (trials, 'run races on it and count the wrong outcomes'),
     ):
         command = subparsers.add_parser(run.__name__, help=summary)
         command.set_defaults(run=run)
@@ -145,6 +184,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         commands[run] = command
     _add_up_options(commands[up])
+    _add_trials_options(commands[trials])
     return parser
 
 

@@ -32,7 +32,7 @@ def command(site: Site, service: Service) -> Command:
     if service.kind in ('scheduler', 'conductor'):
         binary = program(f'nova-{service.kind}')
         arguments = nova_config.arguments(site, service)
-        return Command([binary, *arguments], _concurrency(site))
+        return Command([binary, *arguments])
     application = f'{service.kind}.wsgi.api:application'
     return Command(
         _gunicorn(site, service, application, _THREADS),
@@ -78,21 +78,18 @@ def _answers_http(site: Site, service: Service) -> bool:
         connection.close()
 
 
-def _concurrency(site: Site) -> dict[str, str]:
-    native = site.spec.concurrency == 'threads'
-    return {'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(native).lower()}
-
-
 def _nova_api(site: Site, service: Service) -> Command:
     files = [PREFIX / 'etc/nova/api-paste.ini']
     files += nova_config.files(site, service)
+    native = site.spec.concurrency == 'threads'
     # A process that eventlet has patched cannot serve from native threads.
-    threads = _THREADS if site.spec.concurrency == 'threads' else 1
+    threads = _THREADS if native else 1
     server = _uwsgi if site.spec.api_server == 'uwsgi' else _gunicorn
     return Command(
         server(site, service, _NOVA_APPLICATION, threads),
         {
-            **_concurrency(site),
+            # The API chooses before it reads its files.
+            'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(native).lower(),
             'OS_NOVA_CONFIG_FILES': ';'.join(map(str, files)),
         },
     )

@@ -194,8 +194,12 @@ def _identity(site: Site, service: Service) -> Settings:
             },
             'oslo_concurrency': {'lock_path': site.data(service.name)},
         }
+    eventlet = site.spec.concurrency == 'eventlet'
     return {
-        'DEFAULT': {'host': service.name},
+        'DEFAULT': {
+            'host': service.name,
+            'concurrency_backend': 'eventlet' if eventlet else 'threading',
+        },
         'scheduler': {'workers': service.workers},
         'conductor': {'workers': service.workers},
     }

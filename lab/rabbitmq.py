@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import socket
+import subprocess
+from typing import Any
 
 import amqp
 
+from lab import processes
 from lab.processes import Command
 from lab.site import USER
 from lab.site import Site
 from lab.spec import LOOPBACK
 
 # The rabbitmq-server on the PATH drives the system's instance instead.
-_SERVER = '/usr/lib/rabbitmq/bin/rabbitmq-server'
+_SCRIPTS = '/usr/lib/rabbitmq/bin'
 
 
 def is_installed() -> bool:
-    return os.access(_SERVER, os.X_OK) and bool(shutil.which('epmd'))
+    return bool(
+        shutil.which('rabbitmq-server', path=_SCRIPTS) and shutil.which('epmd')
+    )
 
 
 def epmd_command(site: Site) -> Command:
@@ -44,32 +48,18 @@ def command(site: Site) -> Command:
         # Each look for a queue that is not there yet would be an error.
         'log.channel.level = critical\n'
     )
-    return Command(
-        [_SERVER],
-        {
-            'HOME': str(home),
-            'ERL_EPMD_ADDRESS': LOOPBACK,
-            'ERL_EPMD_PORT': str(site.ports['epmd']),
-            # These reach RabbitMQ's helper nodes too. Erlang's schedulers
-            # spin while idle unless told not to.
-            'ERL_AFLAGS': (
-                '-start_epmd false '
-                '-kernel inet_dist_use_interface {127,0,0,1} '
-                '+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none'
-            ),
-            'RABBITMQ_NODENAME': 'lab@localhost',
-            'RABBITMQ_DIST_PORT': str(site.ports['erlang']),
-            'RABBITMQ_CONFIG_FILE': str(home / 'rabbitmq.conf'),
-            'RABBITMQ_ENABLED_PLUGINS_FILE': str(home / 'enabled_plugins'),
-            'RABBITMQ_MNESIA_BASE': str(home / 'mnesia'),
-            'RABBITMQ_LOG_BASE': str(home),
-            'RABBITMQ_LOGS': '-',
-            # None of these exists: they hide the system's files.
-            'RABBITMQ_CONF_ENV_FILE': str(home / 'rabbitmq-env.conf'),
-            'RABBITMQ_CONFIG_FILES': str(home / 'conf.d'),
-            'RABBITMQ_ADVANCED_CONFIG_FILE': str(home / 'advanced.config'),
-        },
+    return Command([f'{_SCRIPTS}/rabbitmq-server'], _environment(site))
+
+
+def control(site: Site, *arguments: str) -> Any:
+    """Run rabbitmqctl and return its answer."""
+    output = subprocess.check_output(
+        [f'{_SCRIPTS}/rabbitmqctl', '--formatter=json', *arguments],
+        env=processes.environment({'LANG': 'C.UTF-8', **_environment(site)}),
+        cwd=site.directory,
+        timeout=120,
     )
+    return json.loads(output)
 
 
 def connect(site: Site, cell: str | None = None) -> amqp.Connection:
@@ -108,4 +98,31 @@ def _definitions(site: Site) -> dict[str, object]:
         'permissions': [
             {'user': USER, 'vhost': vhost, **everything} for vhost in vhosts
         ],
+    }
+
+
+def _environment(site: Site) -> dict[str, str]:
+    home = site.data('rabbitmq')
+    return {
+        'HOME': str(home),
+        'ERL_EPMD_ADDRESS': LOOPBACK,
+        'ERL_EPMD_PORT': str(site.ports['epmd']),
+        # These reach RabbitMQ's helper nodes too. Erlang's schedulers
+        # spin while idle unless told not to.
+        'ERL_AFLAGS': (
+            '-start_epmd false '
+            '-kernel inet_dist_use_interface {127,0,0,1} '
+            '+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none'
+        ),
+        'RABBITMQ_NODENAME': 'lab@localhost',
+        'RABBITMQ_DIST_PORT': str(site.ports['erlang']),
+        'RABBITMQ_CONFIG_FILE': str(home / 'rabbitmq.conf'),
+        'RABBITMQ_ENABLED_PLUGINS_FILE': str(home / 'enabled_plugins'),
+        'RABBITMQ_MNESIA_BASE': str(home / 'mnesia'),
+        'RABBITMQ_LOG_BASE': str(home),
+        'RABBITMQ_LOGS': '-',
+        # None of these exists: they hide the system's files.
+        'RABBITMQ_CONF_ENV_FILE': str(home / 'rabbitmq-env.conf'),
+        'RABBITMQ_CONFIG_FILES': str(home / 'conf.d'),
+        'RABBITMQ_ADVANCED_CONFIG_FILE': str(home / 'advanced.config'),
     }

@@ -1,0 +1,114 @@
+"""Does a multi-create survive a failing host, or a dying scheduler?"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+
+import psutil
+
+from lab import mariadb
+from lab import waiting
+from lab.cloud import Lab
+from lab.errors import LabError
+from lab.trials.stage import Outcome
+from lab.trials.stage import Stage
+from lab.trials.stage import in_pool
+
+
+def failing_host(stage: Stage) -> Outcome:
+    """10 servers in one request on 10 hosts, one of which fails spawns."""
+    stage.lab.spawn_faults.fail_on(stage.lab.names('compute')[0])
+    return _ten_on_ten_hosts(stage)
+
+
+def failing_first_spawns(stage: Stage) -> Outcome:
+    """The same request, where every server's first spawn fails."""
+    stage.lab.spawn_faults.fail_first()
+    return _ten_on_ten_hosts(stage)
+
+
+def killed_scheduler(stage: Stage) -> Outcome:
+    """kill -9 a scheduler while it claims for a 50-server request."""
+    lab = stage.lab
+    before = stage.usage()
+    with mariadb.connect(lab.site, 'placement') as connection:
+        cursor = connection.cursor()
+
+        def newest_consumer() -> int:
+            cursor.execute('SELECT MAX(id) AS id FROM consumers')
+            return cursor.fetchone()['id'] or 0
+
+        newest = newest_consumer()
+        name = stage.boot(50)
+        victim = waiting.until(
+            lambda: (
+                _calling_placement(lab) if newest_consumer() > newest else None
+            ),
+            'a scheduler to be caught claiming',
+            timeout=120,
+            interval=0.02,
+        )
+    # Started again only at the end, so it is the other one that takes over.
+    stage.callback(lab.start, victim)
+    lab.kill(victim)
+    return _all_active(stage, name, 50, before)
+
+
+def _calling_placement(lab: Lab) -> str | None:
+    # Placement keeps no idle connection open.
+    port = lab.site.ports['placement']
+    for name in lab.names('scheduler'):
+        for pid in lab.worker_pids(name):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for link in psutil.Process(pid).net_connections('tcp4'):
+                    is_open = link.status == psutil.CONN_ESTABLISHED
+                    if is_open and link.raddr.port == port:
+                        return name
+    return None
+
+
+def _ten_on_ten_hosts(stage: Stage) -> Outcome:
+    faults = stage.lab.spawn_faults
+    stage.callback(faults.clear)
+    aggregate = stage.aggregate(stage.lab.names('compute')[:10])
+    before = stage.usage()
+    name = stage.boot(10, stage.flavor(aggregate.extra_specs))
+    right, text = _all_active(stage, name, 10, before)
+    if right and not faults.struck():
+        raise LabError('No spawn failed, so nothing was tried.')
+    return Outcome(right, f'{text}; {len(faults.struck())} failed a spawn')
+
+
+def _all_active(
+    stage: Stage,
+    name: str,
+    count: int,
+    usage_before: collections.Counter[tuple[str, str]],
+) -> Outcome:
+    servers = stage.built(name, count)
+    statuses = collections.Counter(server['status'] for server in servers)
+    providers = {host: uuid for uuid, host in stage.providers().items()}
+    expected = []
+    total: collections.Counter[tuple[str, str]] = collections.Counter()
+    for server in servers:
+        node = providers.get(server['OS-EXT-SRV-ATTR:host'], '')
+        flavor = server['flavor']
+        allocation = {
+            (node, 'VCPU'): flavor['vcpus'],
+            (node, 'MEMORY_MB'): flavor['ram'],
+            (node, 'DISK_GB'): flavor['disk'],
+        }
+        expected.append(allocation)
+        total.update(allocation)
+    by_consumer = in_pool(stage.held_by, [server['id'] for server in servers])
+    by_provider = stage.usage() - usage_before
+    # Each of these servers has one CPU.
+    claims = sum(n for (_, kind), n in by_provider.items() if kind == 'VCPU')
+    text = ', '.join(f'{n} {status}' for status, n in sorted(statuses.items()))
+    text += f'; {claims} allocations'
+    if statuses['ACTIVE'] != count:
+        return Outcome(False, text)
+    if by_consumer != expected or by_provider != total:
+        return Outcome(False, f'{text}, not matching the servers')
+    return Outcome(True, text)
