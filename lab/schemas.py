@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import importlib.metadata
 import logging
+import os
 import pathlib
 import shutil
 import subprocess
@@ -58,6 +59,8 @@ def _fingerprint() -> str:
     parts = [
         subprocess.check_output(server, text=True),
         repr((_SYNC, mariadb.TUNING)),
+        # MariaDB's files are readable by their owner only.
+        str(os.geteuid()),
         *map(importlib.metadata.version, _PACKAGES),
     ]
     return hashlib.sha256('\n'.join(parts).encode()).hexdigest()[:16]
