@@ -7,6 +7,7 @@ import logging
 import pathlib
 import random
 import sys
+import warnings
 
 from lab.errors import LabError
 from lab.faults import plan
@@ -81,8 +82,10 @@ def _parser() -> argparse.ArgumentParser:
 def _obtain(args: argparse.Namespace) -> records.Record:
     if args.check:
         return records.load(args.check)
-    # Late, since it imports Nova, which takes seconds.
-    from lab.faults import run
+    # Late, since it imports Nova, which takes seconds and warns at length.
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore')
+        from lab.faults import run
 
     print(f'Seed {args.seed}. Logs and record: {args.dir}', flush=True)
     try:
@@ -103,6 +106,8 @@ def main() -> int:
     progress = logging.getLogger('lab')
     progress.addHandler(handler)
     progress.setLevel(logging.INFO)
+    progress.propagate = False
+    logging.getLogger('oslo.messaging').setLevel(logging.ERROR)
     try:
         record = _obtain(args)
     except LabError as error:

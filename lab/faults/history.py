@@ -33,6 +33,7 @@ class Operation:
     count: int = 1
     group: str | None = None
     policy: str | None = None
+    project: str | None = None
     quota: int | None = None
 
 

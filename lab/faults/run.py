@@ -31,7 +31,7 @@ LOG = logging.getLogger(__name__)
 
 RECORD = 'record.json'
 # Seconds that the cloud gets to finish its work and sweep up.
-SETTLE = 90.0
+SETTLE = 75.0
 
 
 def with_faults(

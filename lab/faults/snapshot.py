@@ -100,12 +100,16 @@ class Snapshot:
     def busy(self) -> set[str]:
         """The servers that Nova has not finished working on."""
         moving = {m.server for m in self.migrations if m.status in MOVING}
+        waiting = {m.server for m in self.migrations if m.status == 'finished'}
         return {
             server.uuid
             for server in self.servers
             if server.task_state
-            or server.vm_state == 'building'
+            or server.vm_state in ('building', 'deleted')
             or server.uuid in moving
+            # An offload and a confirmation each end in two writes.
+            or (server.vm_state == 'shelved_offloaded' and server.host)
+            or (server.vm_state == 'resized' and server.uuid not in waiting)
         }
 
     @functools.cached_property

@@ -11,7 +11,9 @@ from keystoneauth1.identity import v3
 from lab import clients
 from lab.cloud import Lab
 
-QUOTA = 4
+QUOTA = 3
+# Several, since servers that a fault left stuck use a quota up for good.
+PROJECTS = ('oak', 'elm', 'ash', 'yew')
 ZONES = ('east', 'west')
 ZONE_HOSTS = 2
 POOLS = ('red', 'blue')
@@ -22,8 +24,8 @@ POOL_KEY = 'pool'
 @dataclasses.dataclass
 class Stage:
     admin: adapter.Adapter
-    # A project whose quota is QUOTA servers.
-    limited: adapter.Adapter
+    # Projects whose quota is QUOTA servers.
+    limited: dict[str, adapter.Adapter]
     image: str
     # Nova moves only empty hosts between zones, so these are disabled.
     zone_hosts: list[str]
@@ -51,7 +53,7 @@ def prepare(lab: Lab) -> Stage:
 
     return Stage(
         admin,
-        _limited_client(lab, admin),
+        {name: _limited_client(lab, admin, name) for name in PROJECTS},
         lab.image_id,
         hosts[:ZONE_HOSTS],
         hosts[ZONE_HOSTS:],
@@ -63,9 +65,11 @@ def prepare(lab: Lab) -> Stage:
     )
 
 
-def _limited_client(lab: Lab, admin: adapter.Adapter) -> adapter.Adapter:
+def _limited_client(
+    lab: Lab, admin: adapter.Adapter, name: str
+) -> adapter.Adapter:
     identity = lab.client('identity')
-    body = {'project': {'name': 'limited', 'domain_id': 'default'}}
+    body = {'project': {'name': name, 'domain_id': 'default'}}
     project = identity.post('/projects', json=body).json()['project']['id']
     [role] = identity.get('/roles?name=member').json()['roles']
     user = lab.session.get_user_id()

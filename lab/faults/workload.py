@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Iterator
 import contextlib
 import functools
@@ -139,7 +140,7 @@ class Workload:
         }
         if op.group:
             body['os:scheduler_hints'] = {'group': op.group}
-        client = self._stage.limited if op.quota else self._stage.admin
+        client = self._stage.limited.get(op.project or '', self._stage.admin)
         self._operations.boot(op, body, client)
 
     def _boot_one(self) -> list[Job]:
@@ -165,8 +166,18 @@ class Workload:
         return [functools.partial(self._boot, group=group, policy=policy)] * 4
 
     def _boot_against_quota(self) -> list[Job]:
-        boot = functools.partial(self._boot, quota=staging.QUOTA)
-        return [boot] * (staging.QUOTA + 1)
+        if self._crowded():
+            return self._act()
+        used = collections.Counter(
+            op.project
+            for op in list(self._history.operations)
+            if op.server in self._watcher.latest.by_uuid
+        )
+        project = min(staging.PROJECTS, key=lambda name: used[name])
+        boot = functools.partial(
+            self._boot, project=project, quota=staging.QUOTA
+        )
+        return [boot] * (staging.QUOTA + 2)
 
     def _act(self) -> list[Job]:
         servers = self._at_rest()

@@ -40,7 +40,7 @@ def _check_server(snapshot: Snapshot, server: Server) -> Iterator[Finding]:
         yield Finding(rule, state, server.uuid)
     elif server.uuid in snapshot.busy:
         return
-    elif server.host and server.vm_state != 'shelved_offloaded':
+    elif server.host:
         if held != {server.host: server.resources}:
             twice = {name: 2 * n for name, n in server.resources.items()}
             doubled = held == {server.host: twice}

@@ -80,7 +80,11 @@ def quota_held(history: hist.History) -> Iterator[Finding]:
             lives.append((boot, min(deletions, default=math.inf)))
     for boot, _ in lives:
         at = boot.ended or 0
-        alive = [b for b, end in lives if (b.ended or 0) <= at < end]
+        alive = [
+            other
+            for other, end in lives
+            if other.project == boot.project and (other.ended or 0) <= at < end
+        ]
         if len(alive) > (boot.quota or 0):
             yield Finding(
                 finding.QUOTA,

@@ -164,6 +164,9 @@ class ViolationTest(testtools.TestCase):
             server(host='x'),
             holds('x'),
         ),
+        half_deleted=(rules.FINISHES, server('deleted')),
+        half_offloaded=(rules.FINISHES, server('shelved_offloaded')),
+        half_confirmed=(rules.FINISHES, server('resized'), holds('a')),
         stuck=(rules.FINISHES, STUCK, holds('a')),
     )
     def test_allocations(self, rule, facts):
@@ -238,6 +241,11 @@ class ViolationTest(testtools.TestCase):
             op('boot', 0, 1, '1', quota=1),
             op('boot', 0, 2, '2', quota=1),
             op('delete', 3, 4, '1'),
+        ),
+        two_quotas=(
+            None,
+            op('boot', 0, 1, '1', quota=1, project='oak'),
+            op('boot', 0, 2, '2', quota=1, project='elm'),
         ),
         quota_freed=(
             None,

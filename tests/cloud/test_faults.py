@@ -1,0 +1,64 @@
+"""Short fault runs. Each has a lab of its own, behind the fault proxies."""
+
+import os
+import random
+import unittest
+
+from lab.faults import plan
+from lab.faults import report
+from lab.faults import run
+from lab.faults.checker import verdict
+from tests.cloud import base
+
+# Each of these strikes something that the plugin promises to survive.
+FEW = (
+    'kill-holder',
+    'kill-scheduler',
+    'stop-holder',
+    'drop-reply-placement',
+    'lose-messages',
+    'duplicate-messages',
+)
+ONE_OF_EACH = sum(plan.DECK.values())
+
+
+class FaultTest(unittest.TestCase):
+    def setUp(self):
+        base.stop_shared_lab()
+        self.directory = base.ROOT / 'faults'
+        self.seed = int(os.environ.get('FAULT_SEED', random.randrange(10**6)))
+        print(f'FAULT_SEED={self.seed}')
+
+    def judge(self, record):
+        judged = verdict.check(record.snapshots, record.history)
+        return judged.violations, report.text(record, judged)
+
+    def assert_clean(self, record):
+        violations, text = self.judge(record)
+        self.assertFalse(violations, text)
+        history = record.history
+        self.assertTrue(any(fault.hits for fault in history.faults), text)
+        outcomes = {(op.kind, op.outcome) for op in history.operations}
+        self.assertIn(('boot', 'succeeded'), outcomes, text)
+
+    def test_a_few_faults_violate_nothing(self):
+        self.assert_clean(
+            run.with_faults(self.directory, self.seed, len(FEW), only=FEW)
+        )
+
+    @base.long_form_only
+    def test_every_kind_of_fault_violates_nothing(self):
+        self.assert_clean(
+            run.with_faults(self.directory, self.seed, ONE_OF_EACH)
+        )
+
+    @base.long_form_only
+    def test_stock_nova_is_caught(self):
+        record = run.with_faults(
+            self.directory, self.seed, 2 * len(FEW), protected=False, only=FEW
+        )
+        self.assertTrue(*self.judge(record))
+
+    @base.long_form_only
+    def test_a_mixed_cloud_is_no_worse_than_stock(self):
+        self.assert_clean(run.with_rolling_restarts(self.directory, self.seed))
