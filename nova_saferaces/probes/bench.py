@@ -40,6 +40,7 @@ class Bench:
         self.ledger = ledger.Ledger(self.stop)
         self._timeout = timeout
         self._fences: dict[frozenset[hosts_api.Host], str] = {}
+        self._controls_passed: set[str] = set()
 
     @property
     def small(self) -> hosts_api.Resources:
@@ -66,6 +67,13 @@ class Bench:
             else:
                 self.progress(f'leaving out {host.name}: {server.fault}')
         return working
+
+    def control_once(self, name: str, control: Callable[[], None]) -> None:
+        """Run a control that probes share, unless it has already passed."""
+        if name not in self._controls_passed:
+            with self.ledger.scope():
+                control()
+            self._controls_passed.add(name)
 
     def room(self, host: hosts_api.Host, size: hosts_api.Resources) -> int:
         return host.slots(size, hosts_api.usage(self.cloud, host))

@@ -26,8 +26,7 @@ class FilterProbe(base.Probe):
         self.hosts = base.take(
             working, self.least_hosts, len(working), 'working hosts'
         )
-        with self.bench.ledger.scope():
-            self._control()
+        self.bench.control_once('aggregate filter', self._control)
 
     def keyed_aggregate(self) -> aggregate_api.Aggregate:
         """An aggregate whose name is also a key in its metadata."""

@@ -21,7 +21,8 @@ class HardPolicy(base.Probe):
 
     def control(self, allowed: hosts_api.Host, barred: hosts_api.Host) -> None:
         """One by one, the scheduler must refuse to break the policy."""
-        with self.bench.ledger.scope():
+
+        def boot_in_turn() -> None:
             group = self.bench.tenant.group(self.policy)
             [first] = self.bench.tenant.boot(
                 tenant.Boot(self.flavor, allowed, group)
@@ -38,6 +39,8 @@ class HardPolicy(base.Probe):
                     f'{self.filter_name} is not enabled: with nothing '
                     f'racing, the scheduler broke the policy'
                 )
+
+        self.bench.control_once(self.filter_name, boot_in_turn)
 
     def burst(self, count: int, **rules: int) -> list[tenant.Server]:
         group = self.bench.tenant.group(self.policy, **rules)
@@ -72,7 +75,7 @@ class AntiAffinity(HardPolicy):
 
     def prepare(self) -> None:
         super().prepare()
-        self.control(allowed=self.hosts[0], barred=self.hosts[0])
+        self.control(self.hosts[0], barred=self.hosts[0])
 
     def trial(self) -> base.Observation:
         self.require_room(self.hosts, each=self.per_host)
@@ -106,7 +109,7 @@ class Affinity(HardPolicy):
 
     def prepare(self) -> None:
         super().prepare()
-        self.control(allowed=self.hosts[0], barred=self.hosts[1])
+        self.control(self.hosts[0], barred=self.hosts[1])
 
     def trial(self) -> base.Observation:
         # Whichever host the first member picks must hold them all.

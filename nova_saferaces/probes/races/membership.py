@@ -81,7 +81,9 @@ class Membership(base.Probe):
                 (aggregate.remove, wavering),
             ]
         # A call may lose to its opposite; the records must agree even so.
-        pacing.at_once(lambda c: c[0](c[1], [404, 409]), changes)
+        statuses = pacing.at_once(
+            lambda change: change[0](change[1], [404, 409, 500]), changes
+        )
         providers = {host.name: host.provider for host in self.hosts}
         differing = sum(
             {providers[name] for name in aggregate.host_names()}
@@ -89,7 +91,8 @@ class Membership(base.Probe):
             for aggregate in aggregates
         )
         return base.Observation(
-            not differing,
+            not differing and 500 not in statuses,
             f'after {len(changes)} calls, Nova and placement differ on '
-            f'{differing} of {len(aggregates)} aggregates',
+            f'{differing} of {len(aggregates)} aggregates; '
+            f'{statuses.count(500)} calls got a 500',
         )

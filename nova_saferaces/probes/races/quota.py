@@ -41,7 +41,8 @@ class Quota(base.Probe):
         held = self.tenant.usage().get('VCPU', 0)
         return base.Observation(
             active == refused == held == self.limit,
-            f'quota {self.limit}: {tenant.tally(servers)}; {held} allocated',
+            f'quota {self.limit}: {tenant.tally(servers)}; resources held '
+            f'for {held}',
         )
 
     def _is_refused(self, count: int) -> bool:

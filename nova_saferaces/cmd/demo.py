@@ -1,0 +1,68 @@
+"""nova-saferaces demo."""
+
+from __future__ import annotations
+
+import argparse
+from importlib import metadata
+import signal
+
+from cliff import command
+
+EXIT_HELD = 0
+EXIT_FAILED = 1
+EXIT_NOT_RUN = 2
+
+
+class Demo(command.Command):
+    """Run the five founding races on stock and on protected Nova.
+
+    Nova and placement run in process, on SQLite, with fake hosts. Exits 0 if
+    every protected run held, 1 if one did not, and 2 if the demo could not
+    run.
+    """
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        from nova_saferaces.demo import extra
+
+        missing = extra.missing()
+        if missing:
+            self._say(
+                f'The demo needs {", ".join(missing)}. Install the demo '
+                f"extra, with pip install 'nova-saferaces[demo]', in an "
+                f'environment apart from your Nova services.'
+            )
+            return EXIT_NOT_RUN
+        # Make SIGTERM unwind too, so that it ends both halves.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return self._compare()
+        except KeyboardInterrupt:
+            self._say('Interrupted.')
+            return EXIT_NOT_RUN
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _compare(self) -> int:
+        from nova_saferaces.demo import compare
+        from nova_saferaces.probes import runner
+
+        self._say(
+            f'Running Nova {metadata.version("nova")} and placement twice: '
+            f'stock, and protected.'
+        )
+        try:
+            pairs = compare.run(self._say)
+        except compare.HalfFailed as error:
+            self._say(str(error))
+            return EXIT_NOT_RUN
+        print(f'\n{compare.render(pairs)}', file=self.app.stdout)
+        failed = sum(ours.verdict != runner.HELD for _, ours in pairs)
+        if failed:
+            self._say(f'{failed} of {len(pairs)} protected runs failed.')
+            return EXIT_FAILED
+        return EXIT_HELD
+
+    def _say(self, text: str) -> None:
+        # One write, as both halves report through here.
+        self.app.stderr.write(f'{text}\n')
+        self.app.stderr.flush()

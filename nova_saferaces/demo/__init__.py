@@ -1,0 +1,1 @@
+"""The founding races, run on stock and protected Nova in process."""

@@ -1,0 +1,30 @@
+import testtools
+
+from nova_saferaces.probes import hosts
+
+
+def host(name='a', cpus=32, ram=8192):
+    return hosts.Host(
+        name,
+        provider=name,
+        service_id=name,
+        capacity={'VCPU': cpus, 'MEMORY_MB': ram},
+        max_unit={'VCPU': 8, 'MEMORY_MB': ram},
+    )
+
+
+class HostsTest(testtools.TestCase):
+    def test_slots(self):
+        for case, size, used, slots in [
+            ('scarcest class', {'VCPU': 1, 'MEMORY_MB': 2048}, {}, 4),
+            ('partly used', {'VCPU': 4}, {'VCPU': 21}, 2),
+            ('overcommitted', {'VCPU': 1}, {'VCPU': 40}, 0),
+            ('above max_unit', {'VCPU': 16}, {}, 0),
+            ('shared disk', {'VCPU': 8, 'DISK_GB': 1}, {}, 4),
+            ('pinned CPUs only', {'PCPU': 1}, {}, 0),
+        ]:
+            self.assertEqual(slots, host().slots(size, used), case)
+
+    def test_alike_picks_the_commonest_size(self):
+        found = hosts.alike([host('a', cpus=64), host('b'), host('c')])
+        self.assertEqual(['b', 'c'], [h.name for h in found])
