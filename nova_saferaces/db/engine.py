@@ -1,0 +1,95 @@
+"""Short transactions on Nova's API database, and that database's clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from nova.db.api import api as api_db
+from oslo_config import cfg
+from oslo_db import api as oslo_db_api
+from oslo_db.sqlalchemy import enginefacade
+import sqlalchemy as sa
+from sqlalchemy.ext import compiler
+
+T = TypeVar('T')
+
+# Within SQLite's oldest limit on bound parameters.
+_CHUNK = 900
+
+# About ten seconds in all: enough for a Galera conflict or a failover.
+_retry = oslo_db_api.wrap_db_retry(
+    retry_on_deadlock=True,
+    retry_on_disconnect=True,
+    max_retries=10,
+    retry_interval=0.02,
+    max_retry_interval=4,
+    jitter=True,
+)
+
+
+@enginefacade.transaction_context_provider
+class _Scope:
+    """Keeps our transactions apart from any that the request has open."""
+
+
+def is_configured() -> bool:
+    """False in a cell's conductor that has no API database."""
+    return bool(cfg.CONF.api_database.connection)
+
+
+@_retry
+def read(work: Callable[[sa.engine.Connection], T]) -> T:
+    with api_db.context_manager.reader.connection.using(_Scope()) as conn:
+        return work(conn)
+
+
+@_retry
+def write(work: Callable[[sa.engine.Connection], T]) -> T:
+    """Run `work` in a transaction. It must be safe to run twice."""
+    with api_db.context_manager.writer.connection.using(_Scope()) as conn:
+        return work(conn)
+
+
+def rows(query: Any) -> list[Any]:
+    return read(lambda conn: conn.execute(query).fetchall())
+
+
+def change(statement: Any) -> int:
+    """Run one statement and return how many rows it matched."""
+    return write(lambda conn: conn.execute(statement).rowcount)
+
+
+def chunks(values: Iterable[T]) -> Iterator[list[T]]:
+    listed = list(values)
+    for start in range(0, len(listed), _CHUNK):
+        yield listed[start : start + _CHUNK]
+
+
+def milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+class Now(sa.sql.expression.FunctionElement):
+    """Milliseconds since 1970 by the database's clock, in any time zone."""
+
+    type = sa.BigInteger()
+    inherit_cache = True
+
+
+@compiler.compiles(Now, 'mysql')
+@compiler.compiles(Now, 'mariadb')
+def _mysql_now(*args: Any, **kwargs: Any) -> str:
+    return (
+        "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000)"
+    )
+
+
+@compiler.compiles(Now, 'postgresql')
+def _postgresql_now(*args: Any, **kwargs: Any) -> str:
+    return 'CAST(EXTRACT(EPOCH FROM CLOCK_TIMESTAMP()) * 1000 AS BIGINT)'
+
+
+@compiler.compiles(Now, 'sqlite')
+def _sqlite_now(*args: Any, **kwargs: Any) -> str:
+    return "CAST((JULIANDAY('now') - 2440587.5) * 86400000 AS INTEGER)"

@@ -1,0 +1,197 @@
+"""Mutual exclusion across processes, as rows in the API database.
+
+A lease is taken by a committed INSERT or a compare-and-swap UPDATE, which
+hold on a multi-writer Galera cluster where row locks do not. A stalled holder
+can outlive its lease, so a write that depends on one calls `Lease.check` in
+its own transaction, or after it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+import contextlib
+import os
+import random
+import threading
+import time
+from typing import Any
+import uuid
+import weakref
+
+from oslo_config import cfg
+from oslo_db import exception as db_exc
+from oslo_log import log as logging
+import sqlalchemy as sa
+
+from nova_saferaces.db import engine
+from nova_saferaces.db.tables import LEASES
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_FIRST_POLL = 0.005
+_SLOWEST_POLL = 0.2
+
+
+class Timeout(Exception):
+    """Someone else held the lease for the whole wait."""
+
+
+class Lost(Exception):
+    """The lease expired and is no longer ours."""
+
+
+class Lease:
+    def __init__(
+        self, name: str, note: str | None = None, term: float | None = None
+    ) -> None:
+        self.name = name
+        self.owner = f'{CONF.host[:200]}:{os.getpid()}:{uuid.uuid4().hex}'
+        self._note = note
+        self._term = term or CONF.saferaces.lease_term
+        self._ours = sa.and_(
+            LEASES.c.name == name, LEASES.c.owner == self.owner
+        )
+
+    def try_acquire(self) -> bool:
+        values = {
+            'owner': self.owner,
+            'acquired_at': engine.Now(),
+            'expires_at': self._expiry(),
+            'checks': 0,
+            'note': self._note,
+        }
+        try:
+            engine.change(LEASES.insert().values(name=self.name, **values))
+            return True
+        except db_exc.DBDuplicateEntry:
+            # Our own row is there if a commit's reply was lost.
+            takeable = sa.or_(LEASES.c.expires_at <= engine.Now(), self._ours)
+            takeover = LEASES.update().where(
+                LEASES.c.name == self.name, takeable
+            )
+            return bool(engine.change(takeover.values(values)))
+
+    def renew(self) -> bool:
+        renewal = LEASES.update().where(self._ours)
+        return bool(engine.change(renewal.values(expires_at=self._expiry())))
+
+    def check(self, transaction: Any = None) -> None:
+        """Raise Lost unless the lease has been ours all along.
+
+        Given a transaction, nobody can take the lease before that commits.
+        """
+        touch = (
+            LEASES.update()
+            .where(self._ours)
+            .values(checks=LEASES.c.checks + 1)
+        )
+        if transaction is None:
+            matched = engine.change(touch)
+        else:
+            matched = transaction.execute(touch).rowcount
+        if not matched:
+            raise Lost(self.name)
+
+    def release(self) -> None:
+        try:
+            engine.change(LEASES.delete().where(self._ours))
+        except Exception as error:
+            LOG.warning('Lease %s is left to expire: %s', self.name, error)
+
+    def _expiry(self) -> Any:
+        return engine.Now() + engine.milliseconds(self._term)
+
+
+@contextlib.contextmanager
+def hold(
+    name: str, wait: float | None = None, note: str | None = None
+) -> Iterator[Lease]:
+    """Take a lease and renew it for the length of the block."""
+    lease = Lease(name, note)
+    _acquire(lease, CONF.saferaces.lease_wait if wait is None else wait)
+    done = threading.Event()
+    try:
+        threading.Thread(
+            target=_keep, args=(lease, done), name='lease', daemon=True
+        ).start()
+        yield lease
+    finally:
+        done.set()
+        lease.release()
+
+
+def live(prefix: str) -> dict[str, str | None]:
+    """The unexpired leases whose names start so, and their notes."""
+    query = sa.select(LEASES.c.name, LEASES.c.note).where(
+        LEASES.c.name.startswith(prefix, autoescape=True),
+        LEASES.c.expires_at > engine.Now(),
+    )
+    return {row.name: row.note for row in engine.rows(query)}
+
+
+def purge(older_than: float) -> None:
+    """Forget leases that dead holders left behind."""
+    cutoff = engine.Now() - engine.milliseconds(older_than)
+    # Found by a plain read, so that no live row is locked.
+    old = sa.select(LEASES.c.name).where(LEASES.c.expires_at < cutoff)
+    for names in engine.chunks(row.name for row in engine.rows(old)):
+        engine.change(
+            LEASES.delete().where(
+                LEASES.c.name.in_(names), LEASES.c.expires_at < cutoff
+            )
+        )
+
+
+class _Queue:
+    """Lines up a process's waiters, so that only the first one polls."""
+
+    def __init__(self) -> None:
+        self.head = threading.Lock()
+
+
+_queues: weakref.WeakValueDictionary[str, _Queue] = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _acquire(lease: Lease, wait: float) -> None:
+    deadline = time.monotonic() + wait
+    # Two queues made at once for one name would only mean two pollers.
+    queue = _queues.setdefault(lease.name, _Queue())
+    if not queue.head.acquire(timeout=wait):
+        raise Timeout(lease.name)
+    try:
+        delay = _FIRST_POLL
+        while not lease.try_acquire():
+            while True:
+                remaining = deadline - time.monotonic()
+                if remaining <= 0:
+                    raise Timeout(lease.name)
+                time.sleep(min(remaining, delay * random.uniform(0.5, 1)))
+                delay = min(delay * 1.3, _SLOWEST_POLL)
+                if not _is_taken(lease.name):
+                    break
+    finally:
+        queue.head.release()
+
+
+def _is_taken(name: str) -> bool:
+    query = sa.select(LEASES.c.name).where(
+        LEASES.c.name == name, LEASES.c.expires_at > engine.Now()
+    )
+    return bool(engine.rows(query))
+
+
+def _keep(lease: Lease, done: threading.Event) -> None:
+    term = CONF.saferaces.lease_term
+    last_renewal = time.monotonic() + CONF.saferaces.lease_max_hold - term
+    while not done.wait(term / 3):
+        if time.monotonic() > last_renewal:
+            LOG.warning('Lease %s is held too long to renew', lease.name)
+            return
+        try:
+            if not lease.renew():
+                return
+        except Exception as error:
+            LOG.warning('Cannot renew lease %s: %s', lease.name, error)
