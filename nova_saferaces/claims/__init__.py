@@ -1,0 +1,1 @@
+"""What the scheduler and the conductor both need to know about claims."""

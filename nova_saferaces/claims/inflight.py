@@ -1,0 +1,140 @@
+"""Claims that their compute hosts have not yet taken up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+import time
+from typing import Any
+
+from nova_saferaces.claims import servers
+from nova_saferaces.db import journal
+
+# Nothing ever builds a server that Nova has no record of.
+_UNTRACKED_LIFETIME = 30
+# Covers a journal write that commits a moment after its timestamp.
+_COMMIT_LAG = 2
+# A moving server keeps these until its destination has made its own claim.
+_AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
+
+
+class InFlight:
+    """One request's view of the claims of all others.
+
+    Make it before reading hosts or candidates: a claim that lands in between
+    is then counted twice for a moment, and never missed.
+    """
+
+    def __init__(self, context: Any, look_back: float = 0) -> None:
+        """`look_back` is the age of the oldest candidates it will serve."""
+        self._context = context
+        self._horizon = time.monotonic() - look_back - _COMMIT_LAG
+        #: Every entry that is open or newer than the horizon.
+        self.recent = self._read()
+        self.entries = retire_finished(context, self.recent)
+        self._over = _ids(self.recent) - _ids(self.entries)
+        self._claimed = [
+            entry for entry in self.entries if entry.state == journal.CLAIMED
+        ]
+        #: Entries that any later answer from placement accounts for.
+        self.accounted = self._over | _ids(self._claimed)
+
+    def refresh(self) -> list[journal.Entry]:
+        """Catch up with other requests, and return their new entries.
+
+        A claim that has landed since the view was made stays in it, because
+        the hosts that the request read do not show it.
+        """
+        known = _ids(self.entries)
+        self.recent = self._read()
+        self.entries = self._claimed + [
+            entry
+            for entry in self.recent
+            if entry.id not in self.accounted
+            and entry.state != journal.ABANDONED
+        ]
+        return [entry for entry in self.entries if entry.id not in known]
+
+    def _read(self) -> list[journal.Entry]:
+        return journal.open_or_newer_than(time.monotonic() - self._horizon)
+
+    def is_exact(self, entries: Iterable[journal.Entry]) -> bool:
+        """Whether none of `entries` can have been counted twice."""
+        entries = list(entries)
+        if not _ids(entries) <= self.accounted:
+            return False
+        now = _servers_of(self._context, entries)
+        return all(
+            _is_in_flight(entry, now[entry.instance_uuid])
+            and now[entry.instance_uuid].host != entry.facts.host
+            for entry in entries
+        )
+
+
+def retire_finished(
+    context: Any, entries: Iterable[journal.Entry]
+) -> list[journal.Entry]:
+    """Return the entries still in flight, and spare others the rest."""
+    entries = [
+        entry
+        for entry in entries
+        if entry.state in (journal.PENDING, journal.CLAIMED)
+    ]
+    now = _servers_of(context, entries)
+    newest = {
+        entry.instance_uuid: entry
+        for entry in entries
+        if entry.state == journal.CLAIMED
+    }
+    flying, settled, buried = [], [], []
+    for entry in entries:
+        server = now[entry.instance_uuid]
+        if entry.state == journal.PENDING:
+            # Left pending if it is over: the sweep must still look at it.
+            if _is_in_flight(entry, server):
+                flying.append(entry)
+        elif server.is_buried:
+            buried.append(entry)
+        elif entry is newest[server.uuid] and _is_in_flight(entry, server):
+            flying.append(entry)
+        else:
+            settled.append(entry)
+    journal.set_state(settled, journal.SETTLED)
+    journal.set_state(buried, journal.ABANDONED)
+    return flying
+
+
+def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:
+    facts = entry.facts
+    if not server.tracked:
+        return not facts.tracked and entry.age < _UNTRACKED_LIFETIME
+    if server.deleted or server.is_buried:
+        return False
+    if not server.reachable:
+        return True
+    if not facts.is_move:
+        # The host is set a moment before the node's usage is saved; the
+        # next task state comes after.
+        being_claimed = (
+            server.vm_state == 'building' and server.task_state is None
+        )
+        return server.awaits_first_host or being_claimed
+    if (server.epoch, server.host) != (facts.epoch, facts.source):
+        return False
+    if facts.source is None:
+        return server.task_state in ('unshelving', 'spawning')
+    move = server.move
+    if move and not move.is_open:
+        return False
+    if move and move.destination_node and facts.demand.get('numa'):
+        return False  # The destination has pinned its CPUs.
+    return server.task_state in _AWAITING_DESTINATION
+
+
+def _servers_of(
+    context: Any, entries: Iterable[journal.Entry]
+) -> Mapping[str, servers.Server]:
+    return servers.look_up(context, {e.instance_uuid for e in entries})
+
+
+def _ids(entries: Iterable[journal.Entry]) -> set[tuple[str, str]]:
+    return {entry.id for entry in entries}

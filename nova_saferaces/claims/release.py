@@ -1,0 +1,129 @@
+"""Frees claims that nobody will use, and only on proof of that."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+import contextlib
+from typing import Any
+import uuid
+
+from oslo_log import log as logging
+import sqlalchemy as sa
+
+from nova_saferaces import placement
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import servers
+from nova_saferaces.db import journal
+from nova_saferaces.db import leases
+
+LOG = logging.getLogger(__name__)
+
+_BUSY = (leases.Timeout, allocations.Changed, allocations.Refused)
+
+
+def providers_to_keep(
+    context: Any, server: servers.Server, held: allocations.Holding
+) -> list[str]:
+    """The providers that are a moving server's, whatever the move does."""
+    providers = set(held.amounts)
+    if server.move and server.move.is_open:
+        # If the move fails, Nova hands these back to the server.
+        providers.update(allocations.read(context, server.move.uuid).amounts)
+    return sorted(providers)
+
+
+def abandon(facts: dict[str, journal.Facts]) -> list[journal.Entry]:
+    """Record that nobody waits for these servers' request any more.
+
+    Schedulers then refuse or undo it, and the sweep watches for its claims.
+    """
+    write_id = uuid.uuid4().hex
+    entries = [
+        journal.Entry(write_id, instance_uuid, journal.ABANDONED, about)
+        for instance_uuid, about in facts.items()
+    ]
+    if entries:
+        journal.add(entries)
+    return entries
+
+
+def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
+    """Free those of the servers that are in cell0, which none leaves."""
+    for server in servers.look_up_mappings(instance_uuids).values():
+        if server.is_buried and allocations.delete(context, server.uuid):
+            LOG.info('Freed the claim of failed build %s', server.uuid)
+
+
+def free_destination(
+    context: Any,
+    instance_uuid: str,
+    facts: journal.Facts,
+    must_be_idle: bool,
+) -> None:
+    """Take from a server what a move that came to nothing added to it.
+
+    Call it under the server's claim lease. Only the request that set the
+    server's task state may pass `must_be_idle=False`.
+    """
+    # Read first: the generation then voids the write if anything has claimed
+    # for the server since the proof below was taken.
+    held = allocations.read(context, instance_uuid)
+    if not held.owner or set(held.amounts) <= set(facts.kept):
+        return
+    server = servers.look_up_one(context, instance_uuid)
+    if (
+        not server.reachable
+        or server.deleted
+        or (server.epoch, server.host) != (facts.epoch, facts.source)
+        or (must_be_idle and server.task_state)
+    ):
+        return
+    # A port attached since then holds a provider in the server's own tree.
+    keep = set(facts.kept) | _own_tree(context, server)
+    after = {p: amounts for p, amounts in held.amounts.items() if p in keep}
+    if after != held.amounts:
+        change = allocations.Change(instance_uuid, held, after)
+        allocations.write(context, [change], held.owner)
+        LOG.info('Freed the destination of the failed move of %s', server.uuid)
+
+
+def sweep(context: Any) -> None:
+    """Free what landed after its request was given up or cut short."""
+    due = [e for e in journal.due_for_sweep() if not e.writer_is_alive]
+    free_buried(context, {e.instance_uuid for e in due if not e.facts.is_move})
+    _sweep_moves(context, (entry for entry in due if entry.facts.is_move))
+    journal.mark_swept(due)
+
+
+def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:
+    for entry in entries:
+        if not entry.facts.tracked:
+            continue
+        name = requests.lease_name(entry.instance_uuid)
+        with contextlib.suppress(*_BUSY), leases.hold(name, wait=0):
+            free_destination(
+                context, entry.instance_uuid, entry.facts, must_be_idle=True
+            )
+
+
+def _own_tree(context: Any, server: servers.Server) -> set[str]:
+    if not server.host or not server.cell_uuid:
+        return set()
+    nodes = servers.NODES
+    query = sa.select(nodes.c.uuid).where(
+        nodes.c.deleted == 0, nodes.c.hypervisor_hostname == server.nodename
+    )
+    answers = servers.ask_cells(
+        context, lambda _, conn: conn.execute(query).all(), [server.cell_uuid]
+    )
+    if not answers:
+        raise placement.Unavailable(f'cell {server.cell_uuid} did not answer')
+    client = placement.Client()
+    return {
+        provider['uuid']
+        for node in answers[server.cell_uuid]
+        for provider in client.read(
+            context, f'/resource_providers?in_tree={node.uuid}'
+        )['resource_providers']
+    }

@@ -1,0 +1,74 @@
+"""One call of select_destinations, named alike by caller and scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import hashlib
+import json
+from typing import Any
+
+from nova import objects
+
+from nova_saferaces.claims import servers
+from nova_saferaces.db import journal
+
+
+class Request:
+    def __init__(
+        self, context: Any, spec: Any, instance_uuids: Sequence[str]
+    ) -> None:
+        self.context = context
+        #: As it arrived. Work on a clone.
+        self.spec = spec
+        self.instance_uuids = list(instance_uuids)
+
+        destination = field(spec, 'requested_destination')
+        self.ignore_hosts = sorted(field(spec, 'ignore_hosts') or [])
+        #: Whether the server exists already. Every move and unshelve names
+        #: a cell, if only as None; a build never does.
+        self.is_move = bool(
+            self.ignore_hosts or (destination and 'cell' in destination)
+        )
+        #: What is asked for. A live migration asks again, in the same API
+        #: request, with one more host to ignore.
+        self.shape = _digest(
+            self.is_move,
+            self.ignore_hosts,
+            field(field(spec, 'flavor'), 'flavorid'),
+            field(destination, 'host'),
+        )
+        #: Equal for a request and its duplicates.
+        self.key = _digest(context.request_id, self.shape)
+        self.lease_name = lease_name(min(self.instance_uuids))
+
+    @property
+    def owner(self) -> tuple[str, str]:
+        """The project and user that allocations are written for."""
+        user_id = field(self.spec, 'user_id') or self.context.user_id
+        return self.spec.project_id, user_id
+
+    def facts(self, server: servers.Server, **more: Any) -> journal.Facts:
+        return journal.Facts(
+            key=self.key,
+            shape=self.shape,
+            is_move=self.is_move,
+            tracked=server.tracked,
+            source=server.host,
+            epoch=server.epoch,
+            **more,
+        )
+
+
+def lease_name(instance_uuid: str) -> str:
+    return f'claim:{instance_uuid}'
+
+
+def field(owner: objects.base.NovaObject | None, name: str) -> Any:
+    """A Nova object's field, or None if it or the object is not set."""
+    if owner is None or not owner.obj_attr_is_set(name):
+        return None
+    return getattr(owner, name)
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

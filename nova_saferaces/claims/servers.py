@@ -1,0 +1,229 @@
+"""What Nova's databases say about servers, read in bulk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+import dataclasses
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+from nova.db.api import models as api_models
+from nova.db.main import api as cell_db
+from nova.db.main import models as cell_models
+import sqlalchemy as sa
+
+from nova_saferaces.db import engine
+
+_CELLS = api_models.CellMapping.__table__
+_MAPPINGS = api_models.InstanceMapping.__table__
+INSTANCES = cell_models.Instance.__table__
+MIGRATIONS = cell_models.Migration.__table__
+NODES = cell_models.ComputeNode.__table__
+
+# Shorter than Nova's minute, which a request spends on a hung cell anyway.
+_CELL_TIMEOUT = 15
+
+_FAILED = ('cancelled', 'error', 'failed')
+# Not `finished`: an unconfirmed resize can still go back.
+_OVER = (*_FAILED, 'completed', 'confirmed', 'done', 'reverted')
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    uuid: str
+    kind: str
+    status: str
+    source: str | None
+    destination: str | None
+    destination_node: str | None
+
+    @property
+    def is_open(self) -> bool:
+        return self.status not in _OVER
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in _FAILED
+
+
+@dataclasses.dataclass(frozen=True)
+class Server:
+    uuid: str
+    #: Whether the API database has a mapping for it.
+    tracked: bool = False
+    cell_uuid: str | None = None
+    deleted: bool = False
+    #: False if its cell did not answer; the fields below are then unknown.
+    reachable: bool = True
+    host: str | None = None
+    nodename: str | None = None
+    vm_state: str | None = None
+    task_state: str | None = None
+    #: Its newest migration.
+    move: Move | None = None
+
+    @property
+    def is_buried(self) -> bool:
+        return self.cell_uuid == objects.CellMapping.CELL0_UUID
+
+    @property
+    def epoch(self) -> str | None:
+        """Changes whenever a move begins."""
+        return self.move.uuid if self.move else None
+
+    @property
+    def awaits_first_host(self) -> bool:
+        """Whether it is being built and no compute host has taken it."""
+        if self.deleted or self.is_buried or self.host:
+            return False
+        return self.vm_state in (None, 'building')
+
+
+def look_up(
+    context: Any, instance_uuids: Collection[str]
+) -> dict[str, Server]:
+    found = look_up_mappings(instance_uuids)
+    by_cell: dict[str, list[str]] = {}
+    for server in found.values():
+        if server.cell_uuid and not server.is_buried:
+            by_cell.setdefault(server.cell_uuid, []).append(server.uuid)
+    if not by_cell:
+        return found
+
+    def read(cell_uuid: str, conn: sa.engine.Connection) -> list[Any]:
+        return instance_rows(conn, by_cell[cell_uuid])
+
+    answers = ask_cells(context, read, by_cell)
+    for cell_uuid, uuids in by_cell.items():
+        rows = answers.get(cell_uuid)
+        for uuid in uuids:
+            # Gone from its cell, unless a row says otherwise below.
+            found[uuid] = dataclasses.replace(
+                found[uuid],
+                reachable=rows is not None,
+                deleted=found[uuid].deleted or rows is not None,
+            )
+        for row in rows or ():
+            found[row.uuid] = from_row(row, cell_uuid)
+    return found
+
+
+def look_up_one(context: Any, instance_uuid: str) -> Server:
+    return look_up(context, [instance_uuid])[instance_uuid]
+
+
+def look_up_mappings(instance_uuids: Collection[str]) -> dict[str, Server]:
+    """As `look_up`, but only what the API database knows."""
+    found = {uuid: Server(uuid) for uuid in instance_uuids}
+    query = sa.select(
+        _MAPPINGS.c.instance_uuid, _MAPPINGS.c.queued_for_delete, _CELLS.c.uuid
+    ).select_from(_MAPPINGS.outerjoin(_CELLS))
+    for chunk in engine.chunks(found):
+        for uuid, deleted, cell_uuid in engine.rows(
+            query.where(_MAPPINGS.c.instance_uuid.in_(chunk))
+        ):
+            found[uuid] = Server(uuid, True, cell_uuid, bool(deleted))
+    return found
+
+
+def instance_rows(
+    conn: sa.engine.Connection, instance_uuids: Iterable[str]
+) -> list[Any]:
+    """Live instances joined to their migrations, each one's newest last."""
+    # One statement, or a move that ends meanwhile would show on no host.
+    moves = sa.and_(
+        MIGRATIONS.c.instance_uuid == INSTANCES.c.uuid,
+        MIGRATIONS.c.deleted == 0,
+    )
+    query = (
+        sa.select(
+            INSTANCES.c.uuid,
+            INSTANCES.c.host,
+            INSTANCES.c.node,
+            INSTANCES.c.vm_state,
+            INSTANCES.c.task_state,
+            MIGRATIONS.c.uuid.label('move_uuid'),
+            MIGRATIONS.c.migration_type,
+            MIGRATIONS.c.status,
+            MIGRATIONS.c.source_compute,
+            MIGRATIONS.c.dest_compute,
+            MIGRATIONS.c.dest_node,
+        )
+        .select_from(INSTANCES.outerjoin(MIGRATIONS, moves))
+        .where(INSTANCES.c.deleted == 0)
+        .order_by(MIGRATIONS.c.id)
+    )
+    return [
+        row
+        for chunk in engine.chunks(instance_uuids)
+        for row in conn.execute(query.where(INSTANCES.c.uuid.in_(chunk)))
+    ]
+
+
+def from_row(row: Any, cell_uuid: str | None) -> Server:
+    move = None
+    if row.move_uuid:
+        move = Move(
+            row.move_uuid,
+            row.migration_type,
+            row.status,
+            row.source_compute,
+            row.dest_compute,
+            row.dest_node,
+        )
+    return Server(
+        row.uuid,
+        tracked=True,
+        cell_uuid=cell_uuid,
+        host=row.host,
+        nodename=row.node,
+        vm_state=row.vm_state,
+        task_state=row.task_state,
+        move=move,
+    )
+
+
+def nodes_among(context: Any, provider_uuids: Collection[str]) -> list[Any]:
+    """The providers that are compute nodes, as (uuid, host) rows."""
+    query = sa.select(NODES.c.uuid, NODES.c.host).where(
+        NODES.c.deleted == 0, NODES.c.uuid.in_(list(provider_uuids))
+    )
+    answers = ask_cells(context, lambda _, conn: conn.execute(query).all())
+    return [row for rows in answers.values() for row in rows]
+
+
+def in_cell(context: Any, read: Callable[[sa.engine.Connection], Any]) -> Any:
+    """Run `read` on the cell database that `context` points at."""
+    manager = cell_db.get_context_manager(context)
+    with manager.reader.connection.using(context) as conn:
+        return read(conn)
+
+
+def ask_cells(
+    context: Any,
+    read: Callable[[str, sa.engine.Connection], Any],
+    cell_uuids: Collection[str] | None = None,
+    cell0: bool = False,
+) -> dict[str, Any]:
+    """Run `read` on cells at once. One that fails is left out."""
+    cells = [
+        cell
+        for cell in objects.CellMappingList.get_all(context)
+        if (cell0 or not cell.is_cell0())
+        and (cell_uuids is None or cell.uuid in cell_uuids)
+    ]
+
+    def ask(cell_context: Any) -> Any:
+        return in_cell(
+            cell_context, lambda conn: read(cell_context.cell_uuid, conn)
+        )
+
+    answers = nova_context.scatter_gather_cells(
+        context, cells, _CELL_TIMEOUT, ask
+    )
+    return {
+        cell_uuid: answer
+        for cell_uuid, answer in answers.items()
+        if not nova_context.is_cell_failure_sentinel(answer)
+    }

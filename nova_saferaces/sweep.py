@@ -1,0 +1,70 @@
+"""The periodic task that finishes what crashes and outages left undone."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import conf
+from nova_saferaces import mirror
+from nova_saferaces import placement
+from nova_saferaces.claims import inflight
+from nova_saferaces.claims import release
+from nova_saferaces.db import engine
+from nova_saferaces.db import journal
+from nova_saferaces.db import leases
+from nova_saferaces.db import schema
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_HOUR = 3600
+
+
+class Sweeper:
+    """Runs the sweep at most once a sweep_interval in this worker."""
+
+    #: How often the managers call `run_if_due`.
+    TICK = 2
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def run_if_due(self, context: Any) -> None:
+        if not engine.is_configured() or time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + CONF.saferaces.sweep_interval
+        run(context)
+
+
+def run(context: Any) -> None:
+    """Sweep once, unless another worker is at it."""
+    schema.ensure()
+    try:
+        with leases.hold('sweep', wait=0):
+            for step in (_release_dead, mirror.finish_interrupted, _purge):
+                try:
+                    step(context)
+                except (placement.Unavailable, leases.Lost) as error:
+                    LOG.warning('The sweep will try again: %r', error)
+                except leases.Timeout:
+                    continue
+    except leases.Timeout:
+        return
+
+
+def _release_dead(context: Any) -> None:
+    inflight.retire_finished(context, journal.open_or_newer_than(0))
+    if conf.is_on('release_claims'):
+        release.sweep(context)
+
+
+def _purge(context: Any) -> None:
+    # A request's message expires after long_rpc_timeout; until then a
+    # duplicate or a late claim can still come.
+    keep = max(_HOUR, 2 * CONF.long_rpc_timeout)
+    journal.purge(keep, claimed_older_than=keep + 24 * _HOUR)
+    leases.purge(_HOUR)
