@@ -1,0 +1,178 @@
+"""Nova's aggregate changes, one at a time across the cloud."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+import contextlib
+import functools
+import threading
+from typing import Any
+
+from nova import exception
+from nova import objects
+from nova.compute import api as compute_api
+from nova.scheduler.client import query
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import conf
+from nova_saferaces import mirror
+from nova_saferaces import placement
+from nova_saferaces.api import errors
+from nova_saferaces.db import fence
+from nova_saferaces.db import leases
+from nova_saferaces.db import schema
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_FANOUT_DEADLINE = 5
+
+
+class AggregateAPI(compute_api.AggregateAPI):
+    def __init__(self) -> None:
+        super().__init__()
+        if conf.is_on('serialize_aggregates'):
+            self.query_client = _FanoutWithDeadline()
+
+    @property
+    def placement_client(self) -> Any:
+        if conf.is_on('serialize_aggregates'):
+            return _FirstNodeMirror()
+        return super().placement_client
+
+    def update_aggregate(
+        self, context: Any, aggregate_id: Any, values: Any
+    ) -> Any:
+        with _serialized():
+            return super().update_aggregate(context, aggregate_id, values)
+
+    def update_aggregate_metadata(
+        self, context: Any, aggregate_id: Any, metadata: Any
+    ) -> Any:
+        with _serialized():
+            return super().update_aggregate_metadata(
+                context, aggregate_id, metadata
+            )
+
+    def delete_aggregate(self, context: Any, aggregate_id: Any) -> Any:
+        with _serialized():
+            return super().delete_aggregate(context, aggregate_id)
+
+    def add_host_to_aggregate(
+        self, context: Any, aggregate_id: Any, host_name: str
+    ) -> Any:
+        with _mirrored(context, aggregate_id, host_name):
+            return super().add_host_to_aggregate(
+                context, aggregate_id, host_name
+            )
+
+    def remove_host_from_aggregate(
+        self, context: Any, aggregate_id: Any, host_name: str
+    ) -> Any:
+        with _mirrored(context, aggregate_id, host_name):
+            return super().remove_host_from_aggregate(
+                context, aggregate_id, host_name
+            )
+
+
+@contextlib.contextmanager
+def _serialized() -> Iterator[leases.Lease | None]:
+    if not conf.is_on('serialize_aggregates'):
+        yield None
+        return
+    schema.ensure()
+    try:
+        with leases.hold(mirror.LEASE) as lease, fence.commits_need(lease):
+            yield lease
+    except leases.Timeout:
+        raise errors.TryAgain(
+            detail='Timed out waiting for other aggregate changes to finish.'
+        ) from None
+    except leases.Lost:
+        raise errors.TryAgain(
+            detail='The change stalled and another one went ahead of it.'
+        ) from None
+    except placement.Unavailable as error:
+        LOG.warning('Placement is unavailable: %s', error)
+        raise errors.TryAgain(detail='Placement is unavailable.') from None
+
+
+@contextlib.contextmanager
+def _mirrored(context: Any, aggregate_id: Any, host: str) -> Iterator[None]:
+    """Serialise a change of membership and bring placement in line."""
+    with _serialized() as lease:
+        aggregate = lease and _find(context, aggregate_id)
+        if not lease or not aggregate:
+            yield
+            return
+        note = mirror.owe(aggregate.uuid, host)
+        finish = functools.partial(
+            _finish_mirror, context, aggregate.uuid, host, note, lease
+        )
+        try:
+            yield
+        except exception.NovaException:
+            # A refusal may come after placement was changed.
+            finish()
+            raise
+        finish()
+
+
+def _find(context: Any, aggregate_id: Any) -> Any:
+    try:
+        return objects.Aggregate.get_by_id(context, aggregate_id)
+    except exception.AggregateNotFound:
+        return None  # Nova reports it, after its notification.
+
+
+def _finish_mirror(
+    context: Any,
+    aggregate_uuid: str,
+    host: str,
+    note: str,
+    lease: leases.Lease,
+) -> None:
+    try:
+        mirror.copy_membership(context, aggregate_uuid, host)
+        lease.check()
+        mirror.forget(note)
+    except Exception as error:
+        LOG.warning(
+            "Placement's aggregates for host %s are left to the sweep: %r",
+            host,
+            error,
+        )
+
+
+class _FirstNodeMirror:
+    """Stands in for the client with which Nova mirrors a host's first node."""
+
+    def aggregate_add_host(self, *args: Any, **kwargs: Any) -> None:
+        """Left to `_mirrored`, which adds every node."""
+
+    def aggregate_remove_host(self, *args: Any, **kwargs: Any) -> None:
+        # Nova removes from placement first, so that an outage fails the call.
+        placement.Client().aggregate_remove_host(*args, **kwargs)
+
+
+class _FanoutWithDeadline(query.SchedulerQueryClient):
+    """Tells the schedulers in order, but does not wait out a dead broker."""
+
+    def update_aggregates(self, *args: Any) -> None:
+        _wait_a_while_for(super().update_aggregates, *args)
+
+    def delete_aggregate(self, *args: Any) -> None:
+        _wait_a_while_for(super().delete_aggregate, *args)
+
+
+def _wait_a_while_for(send: Callable[..., None], *args: Any) -> None:
+    def run() -> None:
+        try:
+            send(*args)
+        except Exception:
+            LOG.exception('Cannot tell the schedulers of an aggregate change')
+
+    sender = threading.Thread(target=run, name='fanout', daemon=True)
+    sender.start()
+    sender.join(_FANOUT_DEADLINE)
