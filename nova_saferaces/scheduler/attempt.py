@@ -1,0 +1,94 @@
+"""What a request has learnt across attempts, and when it stops trying."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+import dataclasses
+import random
+import time
+from typing import Any
+
+from oslo_config import cfg
+
+from nova_saferaces import conf
+from nova_saferaces.claims import request as requests
+from nova_saferaces.db import leases
+from nova_saferaces.scheduler import outcomes
+
+CONF = cfg.CONF
+
+_WIDENING = 8
+_OUTAGES = 3
+# A provider that placement offers and then refuses this often is broken.
+_STRIKES = 3
+_DOUBTS = 6
+
+
+@dataclasses.dataclass
+class Attempt:
+    request: requests.Request
+    alternates: int
+    #: The request's lease, then its group's.
+    held: list[leases.Lease] = dataclasses.field(default_factory=list)
+    #: The spec as last changed by choosing, for the closing notification.
+    spec: Any = None
+    has_notified: bool = False
+    number: int = 0
+    #: Read every server's allocations, not only those the journal knows.
+    thorough: bool = False
+    #: Replaces max_placement_results once the search is widened.
+    limit: int | None = None
+    #: Group members that were found holding a claim we had not counted.
+    suspects: set[str] = dataclasses.field(default_factory=set)
+    _strikes: collections.Counter[str] = dataclasses.field(
+        default_factory=collections.Counter
+    )
+    _outages: int = 0
+    _doubts: int = 0
+
+    @property
+    def shunned(self) -> set[str]:
+        return {p for p, count in self._strikes.items() if count >= _STRIKES}
+
+    @property
+    def counts_others(self) -> bool:
+        """False once the claims of others have left it in doubt too often.
+
+        Placement and the compute host then have the last word, as in Nova.
+        """
+        return self._doubts < _DOUBTS
+
+    def check_leases(self) -> None:
+        for lease in self.held:
+            lease.check()
+
+    def start_over(self, why: Exception) -> None:
+        self.number += 1
+        if self.number > CONF.saferaces.claim_attempts:
+            raise outcomes.Refusal(
+                f'gave up after {self.number} attempts; the last: {why!r}',
+                'Too many conflicts with other requests.',
+            )
+        if self.number > 1:
+            time.sleep(random.uniform(0, min(0.05 * self.number, 1)))
+
+    def survives_outage(self) -> bool:
+        self._outages += 1
+        return self._outages < _OUTAGES
+
+    def note_doubt(self) -> None:
+        self._doubts += 1
+
+    def note_refusal(self, detail: str, providers: Iterable[str]) -> None:
+        self._strikes.update(p for p in set(providers) if p in detail)
+
+    def widen(self, cut_at: int | None) -> bool:
+        bound = CONF.saferaces.max_search_results
+        if (
+            not conf.is_on('exhaustive_search')
+            or not 0 < (cut_at or 0) < bound
+        ):
+            return False
+        self.limit = min((cut_at or 0) * _WIDENING, bound)
+        return True

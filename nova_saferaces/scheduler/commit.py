@@ -1,0 +1,139 @@
+"""Turns choices into claims: journal, then placement, then the checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+import json
+from typing import Any
+import uuid
+
+from nova import objects
+
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import groups
+from nova_saferaces.claims import release
+from nova_saferaces.db import journal
+from nova_saferaces.scheduler import alternates
+from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.scheduler import outcomes
+from nova_saferaces.scheduler import recall
+
+Standings = Mapping[str, recall.Standing]
+
+
+def reserve(
+    attempt: attempts.Attempt,
+    standings: Standings,
+    choices: Sequence[alternates.Choice],
+    version: str | None,
+) -> list[journal.Entry]:
+    """Show the choices to other requests, and to this one's duplicates."""
+    group = groups.group_of(attempt.request.spec)
+    write_id = uuid.uuid4().hex
+    primitives: dict[int, Any] = {}
+
+    def primitive(host: Any, candidate: Any) -> Any:
+        if id(candidate) not in primitives:
+            primitives[id(candidate)] = objects.Selection.from_host_state(
+                host, candidate, version
+            ).obj_to_primitive()
+        return primitives[id(candidate)]
+
+    entries = []
+    for choice in choices:
+        standing = standings[choice.instance_uuid]
+        facts = attempt.request.facts(
+            standing.server,
+            kept=standing.kept,
+            host=choice.host.host,
+            nodename=choice.host.nodename,
+            node_uuid=choice.host.uuid,
+            claim=allocations.amounts_of(choice.candidate),
+            group=group.uuid if group else None,
+            demand=choice.demand,
+        )
+        answer = json.dumps([primitive(*option) for option in choice.options])
+        entries.append(
+            journal.Entry(
+                write_id, choice.instance_uuid, journal.PENDING, facts, answer
+            )
+        )
+    journal.add(entries, attempt.held)
+    return entries
+
+
+def claim(
+    attempt: attempts.Attempt,
+    standings: Standings,
+    entries: Sequence[journal.Entry],
+) -> None:
+    """Write all the claims or none. If unsure, the entries stay pending."""
+    request = attempt.request
+    changes = [
+        allocations.addition(
+            entry.instance_uuid,
+            standings[entry.instance_uuid].held,
+            entry.facts.claim,
+        )
+        for entry in entries
+    ]
+    try:
+        allocations.write(
+            request.context, changes, request.owner, attempt.check_leases
+        )
+    except allocations.Refused as refusal:
+        journal.remove(entries)
+        attempt.note_refusal(
+            str(refusal), (p for entry in entries for p in entry.facts.claim)
+        )
+        raise outcomes.StartOver(f'placement refused: {refusal}') from None
+    except allocations.Changed:
+        journal.remove(entries)
+        attempt.thorough = True
+        raise outcomes.StartOver('a server holds allocations') from None
+
+
+def check_group(
+    attempt: attempts.Attempt,
+    members: groups.Members,
+    entries: Sequence[journal.Entry],
+) -> None:
+    """Undo the claims if a member that we could not see got there first."""
+    rivals = set()
+    for host, node in {(e.facts.host, e.facts.node_uuid) for e in entries}:
+        rivals |= members.rivals_on(str(host), str(node))
+    if rivals:
+        undo(attempt, entries)
+        attempt.suspects |= rivals
+        raise outcomes.StartOver(f'group members {sorted(rivals)} came first')
+
+
+def confirm(
+    attempt: attempts.Attempt, entries: Sequence[journal.Entry]
+) -> None:
+    """Make the claims final, unless the conductor stopped waiting.
+
+    The conductor records that before it reads placement, and we wrote to
+    placement before reading this: one of us sees the other.
+    """
+    try:
+        recall.check_still_wanted(attempt.request)
+    except outcomes.Refusal:
+        undo(attempt, entries)
+        raise
+    journal.confirm(entries, attempt.held)
+
+
+def undo(attempt: attempts.Attempt, entries: Sequence[journal.Entry]) -> None:
+    """Take back pending claims, of which no caller has been told."""
+    context = attempt.request.context
+    for entry in entries:
+        # Without the lease, a duplicate may have confirmed this very claim.
+        attempt.held[0].check()
+        if entry.facts.is_move:
+            release.free_destination(
+                context, entry.instance_uuid, entry.facts, must_be_idle=False
+            )
+        else:
+            allocations.delete(context, entry.instance_uuid)
+    journal.remove(entries)

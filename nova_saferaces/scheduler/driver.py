@@ -1,0 +1,346 @@
+"""Chooses and claims hosts for a request, once, however often it comes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+import contextlib
+import random
+import threading
+import time
+from typing import Any
+
+from nova import exception
+from oslo_config import cfg
+from oslo_db import exception as db_exc
+from oslo_log import log as logging
+
+from nova_saferaces import conf
+from nova_saferaces import placement
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import groups
+from nova_saferaces.claims import inflight
+from nova_saferaces.claims import request as requests
+from nova_saferaces.db import journal
+from nova_saferaces.db import leases
+from nova_saferaces.scheduler import adopt
+from nova_saferaces.scheduler import alternates
+from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.scheduler import candidates
+from nova_saferaces.scheduler import choose
+from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import outcomes
+from nova_saferaces.scheduler import recall
+from nova_saferaces.scheduler import reuse
+from nova_saferaces.scheduler import snapshot as snapshots
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_NOT_ENOUGH_HOSTS = 'There are not enough hosts available.'
+_STALE = (
+    outcomes.StartOver,
+    leases.Lost,
+    allocations.Changed,
+    allocations.Refused,
+)
+# How long a request waits for others in its worker to choose, and how long it
+# goes on giving way to other workers. After that, placement arbitrates.
+_TURN_WAIT = 3
+_GIVE_WAY_FOR = 5
+
+Answer = list[list[Any]]
+
+
+class Driver:
+    """One per scheduler worker. A site may subclass it."""
+
+    def __init__(self, manager: Any) -> None:
+        self.manager = manager
+        self.host_manager = manager.host_manager
+        self._recent = reuse.Recent()
+        self._choosing = threading.Lock()
+
+    def select_destinations(
+        self,
+        context: Any,
+        spec: Any,
+        instance_uuids: Sequence[str],
+        return_alternates: bool,
+    ) -> Answer:
+        """Each server's Selections, the claimed one first, or NoValidHost."""
+        attempt = attempts.Attempt(
+            requests.Request(context, spec, instance_uuids),
+            CONF.scheduler.max_attempts - 1 if return_alternates else 0,
+        )
+        with _as_no_valid_host(attempt.request):
+            answer = self._until_settled(attempt)
+        self._notify_start(attempt, spec)
+        self.manager._notify(context, attempt.spec, 'end')
+        return answer
+
+    def _schedule(self, attempt: attempts.Attempt) -> Answer:
+        """One attempt, under its leases. Any phase may raise StartOver."""
+        standings = self._recall(attempt)
+        unplaced = {
+            uuid: standing
+            for uuid, standing in standings.items()
+            if not standing.entry and not standing.holds_unrecorded_build_claim
+        }
+        if unplaced:
+            snapshot = self._observe(attempt, unplaced)
+            entries = self._decide(attempt, unplaced, snapshot)
+            commit.claim(attempt, unplaced, entries)
+            if snapshot.members:
+                commit.check_group(attempt, snapshot.members, entries)
+            commit.confirm(attempt, entries)
+            for entry in entries:
+                standings[entry.instance_uuid].entry = entry
+        return self._answer(attempt, standings)
+
+    def _until_settled(self, attempt: attempts.Attempt) -> Answer:
+        request = attempt.request
+        group = groups.group_of(request.spec)
+        while True:
+            try:
+                with leases.hold(request.lease_name) as lease:
+                    with groups.turn(group) as turn:
+                        attempt.held = [lease, *turn]
+                        return self._schedule(attempt)
+            except _STALE as why:
+                LOG.info('Starting over: %r', why)
+                attempt.start_over(why)
+            except placement.Unavailable as why:
+                if not attempt.survives_outage():
+                    raise
+                attempt.start_over(why)
+
+    # Recall: must find every claim that an earlier copy made.
+
+    def _recall(self, attempt: attempts.Attempt) -> dict[str, recall.Standing]:
+        standings = recall.recall(attempt.request, attempt.thorough)
+        untold = [
+            standing.entry
+            for standing in standings
+            if standing.entry and standing.entry.state == journal.PENDING
+        ]
+        if untold and groups.is_hard(groups.group_of(attempt.request.spec)):
+            # Other members may have been placed since it was decided.
+            commit.undo(attempt, untold)
+            raise outcomes.StartOver('an unchecked group claim was undone')
+        if untold:
+            commit.confirm(attempt, untold)
+        return {standing.server.uuid: standing for standing in standings}
+
+    # Observe: reads only. Claims in flight first, so that none is missed.
+
+    def _observe(
+        self, attempt: attempts.Attempt, unplaced: commit.Standings
+    ) -> snapshots.Snapshot:
+        context = attempt.request.context
+        spec = attempt.request.spec.obj_clone()
+        group = groups.group_of(spec)
+        max_age = 0 if attempt.number else reuse.window(len(unplaced))
+        in_flight = members = None
+        if group or conf.is_on('count_claims_in_flight'):
+            in_flight = inflight.InFlight(context, reuse.window(1))
+        if group and in_flight:
+            members = groups.Members(
+                context, group, unplaced, in_flight.entries, attempt.suspects
+            )
+            if members.policy == groups.AFFINITY and not members.are_all_found:
+                raise outcomes.Refusal(
+                    "a group member's cell did not answer", _NOT_ENOUGH_HOSTS
+                )
+        with self.host_manager.current_view() as aggregates:
+            queries = candidates.queries_for(
+                context, spec, self.host_manager, attempt.limit
+            )
+            offered, is_reused = self._recent.get(
+                queries,
+                aggregates,
+                max_age,
+                lambda: candidates.Candidates(
+                    context, queries, in_flight.accounted if in_flight else ()
+                ),
+            )
+            hosts: dict[str, Any] = {}
+            if offered.summaries:
+                self._notify_start(attempt, spec)
+                states = self.host_manager.get_host_states_by_uuids(
+                    context.elevated(), list(offered.summaries), spec
+                )
+                hosts = {state.uuid: state for state in states if state.uuid}
+        if attempt.request.ignore_hosts:
+            # The source of an earlier evacuation destroys its copy on return.
+            for standing in unplaced.values():
+                for provider in standing.held.amounts:
+                    hosts.pop(provider, None)
+        return snapshots.Snapshot(
+            spec=spec,
+            candidates=offered,
+            is_reused=is_reused,
+            hosts=hosts,
+            is_pure=self.host_manager.is_pure,
+            in_flight=in_flight,
+            members=members,
+            placing=unplaced.keys(),
+            shunned=attempt.shunned,
+        )
+
+    # Decide: writes only the journal, so it can be taken back at no cost.
+
+    def _decide(
+        self,
+        attempt: attempts.Attempt,
+        unplaced: commit.Standings,
+        snapshot: snapshots.Snapshot,
+    ) -> list[journal.Entry]:
+        try:
+            choices, entries = self._reserve(attempt, unplaced, snapshot)
+        except outcomes.NoHosts as no_hosts:
+            raise self._verdict(attempt, snapshot, no_hosts) from None
+        chosen = [offer for choice in choices for _, offer in choice.options]
+        if snapshot.is_reused and not reuse.still_match(
+            attempt.request.context, snapshot.candidates, chosen
+        ):
+            journal.remove(entries)
+            raise outcomes.StartOver('reused candidates are out of date')
+        return entries
+
+    def _reserve(
+        self,
+        attempt: attempts.Attempt,
+        unplaced: commit.Standings,
+        snapshot: snapshots.Snapshot,
+    ) -> tuple[list[alternates.Choice], list[journal.Entry]]:
+        """Choose, and choose again if another request took the same host."""
+        in_flight = snapshot.in_flight
+        if not conf.is_on('count_claims_in_flight'):
+            in_flight = None
+        with self._turn_to_choose(wanted=in_flight is not None):
+            last_chance = time.monotonic() + _GIVE_WAY_FOR
+            while True:
+                if in_flight:
+                    in_flight.refresh()
+                choices = self._choose(attempt, snapshot)
+                entries = commit.reserve(
+                    attempt, unplaced, choices, snapshot.candidates.version
+                )
+                if not in_flight or time.monotonic() > last_chance:
+                    return choices, entries
+                nodes = {entry.facts.node_uuid for entry in entries}
+                if not any(
+                    other.facts.node_uuid in nodes
+                    and other.instance_uuid not in unplaced
+                    for other in in_flight.refresh()
+                ):
+                    return choices, entries
+                journal.remove(entries)
+                time.sleep(random.uniform(0, 0.02))
+
+    def _choose(
+        self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
+    ) -> list[alternates.Choice]:
+        while True:
+            draft = snapshot.draft(attempt.counts_others)
+            choices = choose.choose(
+                self.manager, draft, list(snapshot.placing), attempt.alternates
+            )
+            attempt.spec = draft.spec
+            names = [h.host for choice in choices for h, _ in choice.options]
+            if not (
+                conf.is_on('exhaustive_search')
+                and snapshot.drop_unmapped(names)
+            ):
+                return choices
+
+    @contextlib.contextmanager
+    def _turn_to_choose(self, wanted: bool) -> Iterator[None]:
+        # Choosing is CPU-bound, so taking turns costs a worker nothing and
+        # saves its requests from all picking the same host.
+        has_turn = wanted and self._choosing.acquire(timeout=_TURN_WAIT)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._choosing.release()
+
+    def _verdict(
+        self,
+        attempt: attempts.Attempt,
+        snapshot: snapshots.Snapshot,
+        no_hosts: outcomes.NoHosts,
+    ) -> Exception:
+        """Refuse only if another look could not find a host."""
+        request = attempt.request
+        if snapshot.is_reused:
+            return outcomes.StartOver('no host among reused candidates')
+        if not attempt.thorough and not request.is_move:
+            # An earlier copy may be what took the last free slot.
+            first = next(iter(snapshot.placing))
+            if allocations.read(request.context, first).amounts:
+                attempt.thorough = True
+                return outcomes.StartOver('a server holds allocations')
+        if attempt.widen(snapshot.candidates.cut_at):
+            return outcomes.StartOver(f'widening to {attempt.limit} results')
+        if attempt.counts_others and not snapshot.is_exact():
+            with contextlib.suppress(outcomes.NoHosts):
+                draft = snapshot.draft(with_others=False)
+                choose.choose(self.manager, draft, list(snapshot.placing), 0)
+                attempt.note_doubt()
+                return outcomes.StartOver('other claims are still landing')
+        if not snapshot.candidates.summaries:
+            return outcomes.Refusal('placement offered no candidates', '')
+        return outcomes.Refusal(str(no_hosts), _NOT_ENOUGH_HOSTS)
+
+    # Answer: the same for every copy of the request.
+
+    def _answer(
+        self, attempt: attempts.Attempt, standings: commit.Standings
+    ) -> Answer:
+        answer = []
+        for standing in standings.values():
+            if standing.entry:
+                selections = recall.selections_of(standing.entry)
+                answer.append(selections[: attempt.alternates + 1])
+            else:
+                adopted = adopt.selection_for(
+                    attempt.request, standing, self.host_manager
+                )
+                answer.append([adopted])
+        # The consumers have moved on, so those writes can no longer land.
+        journal.remove(e for s in standings.values() for e in s.doubtful)
+        return answer
+
+    def _notify_start(self, attempt: attempts.Attempt, spec: Any) -> None:
+        if not attempt.has_notified:
+            attempt.has_notified = True
+            attempt.spec = spec
+            self.manager._notify(attempt.request.context, spec, 'start')
+
+
+@contextlib.contextmanager
+def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
+    """Callers clean up after NoValidHost, and not after any new exception."""
+    try:
+        yield
+        return
+    except outcomes.Refusal as refusal:
+        cause, reason = str(refusal), refusal.reason
+    except placement.Unavailable as error:
+        cause = f'placement is unavailable: {error}'
+        reason = 'The placement service is unavailable.'
+    except leases.Timeout as error:
+        cause = f'timed out waiting for lease {error}'
+        reason = 'Timed out waiting for another request to finish.'
+    except db_exc.DBConnectionError as error:
+        cause = f'a database is unavailable: {str(error).splitlines()[0]}'
+        reason = 'The database is unavailable.'
+    LOG.info(
+        'No valid host for request %s (%d servers, first %s): %s',
+        request.context.request_id,
+        len(request.instance_uuids),
+        request.instance_uuids[0],
+        cause,
+    )
+    raise exception.NoValidHost(reason=reason) from None

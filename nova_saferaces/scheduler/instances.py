@@ -1,0 +1,83 @@
+"""Each host's instances for one request, read only if something asks."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+import copy
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+import sqlalchemy as sa
+
+from nova_saferaces.claims import servers
+from nova_saferaces.db import engine
+
+
+class InstanceLists:
+    def __init__(
+        self,
+        context: Any,
+        cells: Iterable[Any],
+        states: Iterable[Any],
+        tracked: Callable[[str], Mapping[str, Any] | None],
+    ) -> None:
+        """`tracked` gives what a compute host last reported, if anything."""
+        self._context = context
+        self._cells = {cell.uuid: cell for cell in cells}
+        self._cell_of = {state.host: state.cell_uuid for state in states}
+        self._tracked = tracked
+        self._read: dict[str, tuple[Any, Mapping[str, list[str]]]] = {}
+
+    def __deepcopy__(self, memo: Any) -> InstanceLists:
+        return self  # A filter may copy a HostState, which refers to us.
+
+    def of(self, host: str) -> dict[str, Any]:
+        reported = self._tracked(host)
+        if reported is not None:
+            return {
+                uuid: _borrowed(instance)
+                for uuid, instance in reported.items()
+            }
+        cell_uuid = self._cell_of[host]
+        if cell_uuid not in self._read:
+            self._read[cell_uuid] = self._read_cell(cell_uuid)
+        cell_context, uuids = self._read[cell_uuid]
+        return {
+            uuid: objects.Instance(cell_context, uuid=uuid)
+            for uuid in uuids[host]
+        }
+
+    def _read_cell(self, cell_uuid: str) -> tuple[Any, dict[str, list[str]]]:
+        table = servers.INSTANCES
+        query = sa.select(table.c.host, table.c.uuid).where(
+            table.c.deleted == 0
+        )
+        hosts = [h for h, cell in self._cell_of.items() if cell == cell_uuid]
+
+        def read(conn: sa.engine.Connection) -> dict[str, list[str]]:
+            uuids = collections.defaultdict(list)
+            for chunk in engine.chunks(hosts):
+                rows = conn.execute(query.where(table.c.host.in_(chunk)))
+                for host, uuid in rows:
+                    uuids[host].append(uuid)
+            return uuids
+
+        cell = self._cells[cell_uuid]
+        with nova_context.target_cell(self._context, cell) as cell_context:
+            return cell_context, servers.in_cell(cell_context, read)
+
+
+def _borrowed(instance: Any) -> Any:
+    """A copy to write on. Lazy loads go through the original, which keeps
+    them for later requests as it does in Nova."""
+    twin = object.__new__(type(instance))
+    twin.__dict__ = {
+        name: copy.copy(value) if isinstance(value, (dict, set)) else value
+        for name, value in instance.__dict__.copy().items()
+    }
+    twin.obj_load_attr = lambda name: setattr(
+        twin, name, copy.deepcopy(getattr(instance, name))
+    )
+    return twin

@@ -1,0 +1,128 @@
+"""Nova's SchedulerManager, with claims handed to our driver."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from nova import exception
+from nova.compute import utils as compute_utils
+from nova.scheduler import manager
+from nova.scheduler import utils
+import oslo_messaging as messaging
+from oslo_serialization import jsonutils
+from oslo_service import periodic_task
+
+from nova_saferaces import conf
+from nova_saferaces import sweep
+from nova_saferaces.scheduler import topic
+
+
+class SchedulerManager(manager.SchedulerManager):
+    def __init__(
+        self,
+        driver_class: type,
+        host_manager_class: type,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        # Nova names the class in its constructor, and building its own would
+        # start loading every server in the cloud.
+        stock = manager.host_manager
+        manager.host_manager = types.SimpleNamespace(
+            HostManager=host_manager_class
+        )
+        try:
+            super().__init__(*args, **kwargs)
+        finally:
+            manager.host_manager = stock
+        self._driver = driver_class(self)
+        self._sweeper = sweep.Sweeper()
+        self._topic: topic.Topic | None = None
+
+    @messaging.expected_exceptions(exception.NoValidHost)
+    def select_destinations(
+        self,
+        context: Any,
+        request_spec: Any = None,
+        filter_properties: Any = None,
+        spec_obj: Any = manager.SchedulerManager._sentinel,
+        instance_uuids: Any = None,
+        return_objects: bool = False,
+        return_alternates: bool = False,
+    ) -> Any:
+        if (
+            not conf.is_on('idempotent_claims')
+            # These claim nothing.
+            or not instance_uuids
+            or spec_obj is self._sentinel
+            or utils.request_is_rebuild(spec_obj)
+        ):
+            return super().select_destinations(
+                context,
+                request_spec,
+                filter_properties,
+                spec_obj,
+                instance_uuids,
+                return_objects,
+                return_alternates,
+            )
+        answer = self._driver.select_destinations(
+            context,
+            spec_obj,
+            instance_uuids,
+            return_alternates and return_objects,
+        )
+        if return_objects:
+            return answer
+        return jsonutils.to_primitive([hosts[0].to_dict() for hosts in answer])
+
+    def _notify(self, context: Any, spec: Any, phase: str) -> None:
+        """Send Nova's notifications for the start or end of scheduling."""
+        self.notifier.info(
+            context,
+            f'scheduler.select_destinations.{phase}',
+            {'request_spec': spec.to_legacy_request_spec_dict()},
+        )
+        compute_utils.notify_about_scheduler_action(
+            context, spec, 'select_destinations', phase
+        )
+
+    # Managers are built before workers fork; these hooks run after.
+
+    def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
+        super().pre_start_hook(*args, **kwargs)
+        self.host_manager.start()
+
+    def post_start_hook(self) -> None:
+        super().post_start_hook()
+        if conf.is_on('idempotent_claims'):
+            self._topic = topic.Topic(self)
+
+    # Which of these three Nova calls when it stops depends on the release.
+
+    def set_shutdown_in_progress(self) -> None:
+        self._close_topic()
+        super().set_shutdown_in_progress()
+
+    def graceful_shutdown(self, *args: Any, **kwargs: Any) -> None:
+        self._close_topic()
+        super().graceful_shutdown(*args, **kwargs)
+
+    def cleanup_host(self) -> None:
+        self._close_topic()
+        super().cleanup_host()
+
+    def _close_topic(self) -> None:
+        serving, self._topic = self._topic, None
+        if serving:
+            serving.close()
+
+    @periodic_task.periodic_task(spacing=60)
+    def _announce_topic(self, context: Any) -> None:
+        if self._topic:
+            self._topic.announce()
+
+    @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
+    def _sweep(self, context: Any) -> None:
+        self._sweeper.run_if_due(context)

@@ -1,0 +1,149 @@
+"""Finds what earlier copies of a request have already claimed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+import dataclasses
+import json
+from typing import Any
+
+from nova import objects
+
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import release
+from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import servers
+from nova_saferaces.db import journal
+from nova_saferaces.scheduler import outcomes
+
+
+@dataclasses.dataclass
+class Standing:
+    """Where one server of the request stands."""
+
+    server: servers.Server
+    held: allocations.Holding
+    #: Providers that are the server's whatever becomes of this request.
+    kept: Sequence[str] = ()
+    #: This request's entry whose claim the server holds, if any.
+    entry: journal.Entry | None = None
+    #: This request's entries whose writes have not been seen to land.
+    doubtful: Sequence[journal.Entry] = ()
+
+    @property
+    def holds_unrecorded_build_claim(self) -> bool:
+        return bool(self.held.amounts and not self.kept and not self.entry)
+
+
+def recall(request: requests.Request, thorough: bool) -> list[Standing]:
+    """Raises Refusal if the request is over and this is a late copy.
+
+    Unless `thorough`, a build that is new to the journal is taken to hold
+    nothing. Placement refuses the claim if that is wrong.
+    """
+    entries = collections.defaultdict(list)
+    for entry in journal.of_servers(request.instance_uuids):
+        entries[entry.instance_uuid].append(entry)
+    if request.is_move:
+        found = servers.look_up(request.context, request.instance_uuids)
+    else:
+        found = servers.look_up_mappings(request.instance_uuids)
+    return [
+        _standing(request, found[uuid], entries[uuid], thorough)
+        for uuid in request.instance_uuids
+    ]
+
+
+def check_still_wanted(request: requests.Request) -> None:
+    """Raise Refusal if the conductor has given the request up."""
+    entries = journal.of_servers(request.instance_uuids[:1])
+    _refuse_if_abandoned(request, entries)
+    found = servers.look_up_mappings(request.instance_uuids)
+    if all(server.is_buried for server in found.values()):
+        raise _over('its servers are buried in cell0')
+
+
+def selections_of(entry: journal.Entry) -> list[Any]:
+    return [
+        objects.Selection.obj_from_primitive(primitive)
+        for primitive in json.loads(entry.answer or '[]')
+    ]
+
+
+def _standing(
+    request: requests.Request,
+    server: servers.Server,
+    entries: Sequence[journal.Entry],
+    thorough: bool,
+) -> Standing:
+    _refuse_if_abandoned(request, entries)
+    if not server.reachable:
+        raise outcomes.Refusal(
+            f'cell {server.cell_uuid} did not answer',
+            "The server's cell is unavailable.",
+        )
+    ours = [e for e in entries if e.answer and _is_ours(request, server, e)]
+    held = allocations.Holding()
+    if thorough or ours or request.is_move or server.cell_uuid:
+        held = allocations.read(request.context, server.uuid)
+    if server.is_buried:
+        raise _over(f'server {server.uuid} is buried in cell0')
+
+    pending = [entry for entry in ours if entry.state == journal.PENDING]
+    for entry in reversed(ours):
+        if held.includes(entry.facts.claim, entry.facts.kept):
+            doubtful = [other for other in pending if other is not entry]
+            return Standing(server, held, entry.facts.kept, entry, doubtful)
+
+    if _is_over(request, server, held, ours):
+        raise _over(f'server {server.uuid} no longer waits for a host')
+    kept: Sequence[str] = ()
+    if request.is_move:
+        kept = release.providers_to_keep(request.context, server, held)
+    return Standing(server, held, kept, doubtful=pending)
+
+
+def _is_ours(
+    request: requests.Request, server: servers.Server, entry: journal.Entry
+) -> bool:
+    facts = entry.facts
+    if facts.key == request.key:
+        return True
+    # Asked again under another request ID, with no move begun since.
+    return facts.shape == request.shape and (
+        not request.is_move or facts.epoch == server.epoch
+    )
+
+
+def _is_over(
+    request: requests.Request,
+    server: servers.Server,
+    held: allocations.Holding,
+    ours: Iterable[journal.Entry],
+) -> bool:
+    """Whether a new claim would be one that nobody uses or frees."""
+    if not server.tracked:
+        return any(entry.facts.tracked for entry in ours)
+    if not request.is_move:
+        return bool(server.cell_uuid and not held.amounts)
+    answered_and_undone = any(
+        entry.facts.key == request.key and entry.state != journal.PENDING
+        for entry in ours
+    )
+    failed = server.move and server.move.has_failed and not server.task_state
+    return bool(server.deleted or answered_and_undone or failed)
+
+
+def _refuse_if_abandoned(
+    request: requests.Request, entries: Iterable[journal.Entry]
+) -> None:
+    for entry in entries:
+        if entry.state == journal.ABANDONED and entry.facts.key == request.key:
+            raise _over('the conductor gave it up')
+
+
+def _over(why: str) -> outcomes.Refusal:
+    return outcomes.Refusal(
+        f'the request is over: {why}', 'The request is no longer current.'
+    )
