@@ -1,0 +1,130 @@
+"""The conductor's own claims: on an alternate, or on a forced host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import json
+from typing import Any
+
+from nova import exception
+from nova.scheduler.client import report
+from oslo_log import log as logging
+
+from nova_saferaces import placement
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import groups
+from nova_saferaces.conductor import group_check
+
+LOG = logging.getLogger(__name__)
+
+_ATTEMPTS = 5
+
+
+class ClaimingClient:
+    """Nova's placement client, with a claim that is safe to repeat."""
+
+    def __init__(self, spec: Any = None, offers: Sequence[Any] = ()) -> None:
+        """`offers` are the Selections of the reschedule under way, if any."""
+        self._spec = spec
+        self._offers = list(offers)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(report.report_client_singleton(), name)
+
+    def claim_resources(
+        self,
+        context: Any,
+        consumer_uuid: str,
+        alloc_request: Any,
+        project_id: str,
+        user_id: str,
+        allocation_request_version: str,
+        consumer_generation: int | None = None,
+    ) -> bool:
+        offer = next(
+            (o for o in self._offers if request_of(o) == alloc_request), None
+        )
+        if offer is None:
+            # A forced move: Nova's merge with the source adds nothing twice.
+            return bool(
+                report.report_client_singleton().claim_resources(
+                    context,
+                    consumer_uuid,
+                    alloc_request,
+                    project_id,
+                    user_id,
+                    allocation_request_version=allocation_request_version,
+                    consumer_generation=consumer_generation,
+                )
+            )
+        claim = _Claim(
+            context,
+            consumer_uuid,
+            allocations.amounts_of(alloc_request),
+            (project_id, user_id),
+        )
+        try:
+            if groups.is_hard(groups.group_of(self._spec)):
+                return group_check.claim_if_allowed(claim, self._spec, offer)
+            return claim.write()
+        except placement.Unavailable as error:
+            # Not False: a second alternate on top of this one would double.
+            LOG.warning('Placement is unavailable: %s', error)
+            raise exception.NoValidHost(
+                reason='The placement service is unavailable.'
+            ) from None
+
+
+class _Claim:
+    def __init__(
+        self,
+        context: Any,
+        instance_uuid: str,
+        amounts: allocations.Amounts,
+        owner: tuple[str, str],
+    ) -> None:
+        self.context = context
+        self.instance_uuid = instance_uuid
+        self.amounts = amounts
+        self._owner = owner
+        self._before: allocations.Holding | None = None
+
+    def is_held(self) -> bool:
+        return self._read().includes(self.amounts)
+
+    def write(self) -> bool:
+        """Whether the server now holds it; False if the host has no room."""
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            held = self._read()
+            if held.includes(self.amounts):
+                return True
+            self._before = held
+            change = allocations.addition(
+                self.instance_uuid, held, self.amounts
+            )
+            try:
+                allocations.write(self.context, [change], self._owner)
+                return True
+            except allocations.Refused as refusal:
+                if 'placement.concurrent_update' not in str(refusal):
+                    return False
+            except allocations.Changed:
+                continue
+            except placement.Unavailable:
+                if not attempts_left:
+                    raise
+        return self.is_held()
+
+    def undo(self) -> None:
+        if self._before is not None:
+            change = allocations.Change(
+                self.instance_uuid, self._read(), self._before.amounts
+            )
+            allocations.write(self.context, [change], self._owner)
+
+    def _read(self) -> allocations.Holding:
+        return allocations.read(self.context, self.instance_uuid)
+
+
+def request_of(selection: Any) -> Any:
+    return json.loads(selection.allocation_request or 'null')

@@ -1,0 +1,69 @@
+"""Hands builds to compute hosts, and remembers which it has handed over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+import contextlib
+import dataclasses
+import threading
+from typing import Any
+
+from nova.compute import rpcapi
+from oslo_config import cfg
+
+from nova_saferaces import conf
+
+CONF = cfg.CONF
+
+_current = threading.local()
+
+
+@dataclasses.dataclass
+class Batch:
+    """The progress of one schedule_and_build_instances call."""
+
+    #: The chosen host of each server, once scheduling has succeeded.
+    hosts: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Servers that are sent to a host, or were dealt with in another way.
+    done: set[str] = dataclasses.field(default_factory=set)
+
+    def is_stranded(self, instance_uuid: str) -> bool:
+        return instance_uuid in self.hosts and instance_uuid not in self.done
+
+
+@contextlib.contextmanager
+def new_batch() -> Iterator[Batch]:
+    _current.batch = Batch()
+    try:
+        yield _current.batch
+    finally:
+        _current.batch = None
+
+
+def current_batch() -> Batch | None:
+    return getattr(_current, 'batch', None)
+
+
+class ComputeAPI(rpcapi.ComputeAPI):
+    def build_and_run_instance(self, ctxt: Any, **kwargs: Any) -> Any:
+        batch = current_batch()
+        if batch:
+            # Before the cast: one that raises may still have been delivered.
+            batch.done.add(kwargs['instance'].uuid)
+            if conf.is_on('ensure_retry'):
+                _ensure_retry(
+                    kwargs['filter_properties'], kwargs['host'], kwargs['node']
+                )
+        return super().build_and_run_instance(ctxt, **kwargs)
+
+
+def _ensure_retry(properties: dict[str, Any], host: str, node: str) -> None:
+    """Count the first attempt, unless Nova has or there is no second."""
+    is_forced = any(
+        len(properties.get(key) or ()) == 1
+        for key in ('force_hosts', 'force_nodes')
+    )
+    if is_forced or CONF.scheduler.max_attempts == 1:
+        return
+    if not properties.get('retry'):
+        properties['retry'] = {'num_attempts': 1, 'hosts': [[host, node]]}

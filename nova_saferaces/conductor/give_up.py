@@ -1,0 +1,76 @@
+"""Cleans up after a scheduling request whose outcome is not known."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from nova import exception
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import placement
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import release
+from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import servers
+from nova_saferaces.db import journal
+from nova_saferaces.db import leases
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+
+class Watch:
+    """Notes, before a request is sent, what is not the request's to free."""
+
+    def __init__(self, request: requests.Request) -> None:
+        self._request = request
+        self._facts = {}
+        for uuid in request.instance_uuids:
+            if request.is_move:
+                self._facts[uuid] = self._before_move(uuid)
+            else:
+                self._facts[uuid] = request.facts(servers.Server(uuid, True))
+
+    def give_up(self) -> None:
+        """Never raises: the caller is reporting the failure that led here."""
+        try:
+            release.abandon(self._facts)
+            # A build is freed once it is buried.
+            if self._request.is_move:
+                self._free_destinations()
+        except Exception as error:
+            LOG.warning('Cannot yet free what the request claimed: %r', error)
+
+    def _before_move(self, instance_uuid: str) -> journal.Facts:
+        context = self._request.context
+        server = servers.look_up_one(context, instance_uuid)
+        try:
+            held = allocations.read(context, instance_uuid)
+            kept = release.providers_to_keep(context, server, held)
+        except placement.Unavailable as error:
+            LOG.warning('Placement is unavailable: %s', error)
+            raise exception.NoValidHost(
+                reason='The placement service is unavailable.'
+            ) from None
+        return self._request.facts(server, kept=kept)
+
+    def _free_destinations(self) -> None:
+        # Long enough for the lease of a dead scheduler to run out.
+        wait = min(CONF.saferaces.lease_wait, 2 * CONF.saferaces.lease_term)
+        with leases.hold(self._request.lease_name, wait):
+            for uuid, facts in self._facts.items():
+                release.free_destination(
+                    self._request.context, uuid, facts, must_be_idle=False
+                )
+
+
+def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
+    """Free servers now in cell0, or leave that to the sweep."""
+    try:
+        release.free_buried(context, instance_uuids)
+    except placement.Unavailable as error:
+        LOG.warning('Claims of failed builds are left to the sweep: %s', error)
+        facts = journal.Facts(key='', shape='', is_move=False, tracked=True)
+        release.abandon(dict.fromkeys(instance_uuids, facts))

@@ -1,0 +1,43 @@
+"""Nova's ConductorManager, with our compute tasks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nova.conductor import manager
+from oslo_service import periodic_task
+
+from nova_saferaces import sweep
+from nova_saferaces.conductor import builds
+from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import evacuations
+from nova_saferaces.conductor import reschedules
+from nova_saferaces.conductor import resend
+
+
+class ComputeTaskManager(
+    builds.Builds, reschedules.Reschedules, evacuations.Evacuations
+):
+    def __init__(self) -> None:
+        super().__init__()
+        self.compute_rpcapi = dispatch.ComputeAPI()
+        self.query_client = resend.QueryClient()
+
+    def reset(self) -> None:
+        super().reset()
+        self.compute_rpcapi = dispatch.ComputeAPI()
+
+
+class ConductorManager(manager.ConductorManager):
+    compute_task_mgr: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.additional_endpoints.remove(self.compute_task_mgr)
+        self.compute_task_mgr = ComputeTaskManager()
+        self.additional_endpoints.append(self.compute_task_mgr)
+        self._sweeper = sweep.Sweeper()
+
+    @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
+    def _sweep(self, context: Any) -> None:
+        self._sweeper.run_if_due(context)

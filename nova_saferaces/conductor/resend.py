@@ -1,0 +1,117 @@
+"""Sends a scheduling request again when that is safe, or gives it up."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import time
+from typing import Any
+
+from nova import exception
+from nova import rpc
+from nova.objects import base
+from nova.scheduler import rpcapi
+from nova.scheduler import utils
+from nova.scheduler.client import query
+from oslo_config import cfg
+from oslo_log import log as logging
+import oslo_messaging as messaging
+
+from nova_saferaces import conf
+from nova_saferaces import presence
+from nova_saferaces.claims import request as requests
+from nova_saferaces.conductor import give_up
+from nova_saferaces.db import engine
+from nova_saferaces.db import schema
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_UNANSWERED = (messaging.MessagingTimeout, messaging.MessageDeliveryFailure)
+_PING_TIMEOUT = 5
+# After an unanswered ping, how long requests go without another.
+_PING_PAUSE = 30
+
+
+class QueryClient(query.SchedulerQueryClient):
+    def __init__(self) -> None:
+        super().__init__()
+        self._protected = rpcapi.SchedulerAPI()
+        stock = self._protected.client
+        self._protected.client = rpc.get_client(
+            stock.target(topic=presence.TOPIC),
+            version_cap=stock.version_cap,
+            serializer=base.NovaObjectSerializer(),
+        )
+        self._pinger = rpc.get_client(
+            messaging.Target(
+                topic=presence.TOPIC,
+                namespace=presence.NAMESPACE,
+                version='1.0',
+            )
+        ).prepare(timeout=_PING_TIMEOUT)
+        self._silent: tuple[frozenset[str], float] = (frozenset(), 0)
+
+    def select_destinations(
+        self,
+        context: Any,
+        spec_obj: Any,
+        instance_uuids: Sequence[str],
+        return_objects: bool = False,
+        return_alternates: bool = False,
+    ) -> Any:
+        call = (
+            context,
+            spec_obj,
+            instance_uuids,
+            return_objects,
+            return_alternates,
+        )
+        if not instance_uuids or not _has_tables():
+            return super().select_destinations(*call)
+        watch = None
+        if conf.is_on('release_claims') and not utils.request_is_rebuild(
+            spec_obj
+        ):
+            watch = give_up.Watch(
+                requests.Request(context, spec_obj, instance_uuids)
+            )
+        sent = 0
+        try:
+            if not self._can_resend(context):
+                return super().select_destinations(*call)
+            while True:
+                try:
+                    sent += 1
+                    return self._protected.select_destinations(*call)
+                except _UNANSWERED as error:
+                    if sent > CONF.saferaces.resend_attempts:
+                        raise
+                    LOG.warning('Sending the request again after: %s', error)
+        except Exception as error:
+            # A refusal of the only copy leaves nothing running.
+            refused = isinstance(error, exception.NoValidHost) and sent <= 1
+            if watch and not refused:
+                watch.give_up()
+            raise
+
+    def _can_resend(self, context: Any) -> bool:
+        """Whether a scheduler that only claims once is there to ask."""
+        if not conf.is_on('resend_requests'):
+            return False
+        announced = presence.announced()
+        silent, until = self._silent
+        if not announced or (announced <= silent and time.monotonic() < until):
+            return False
+        try:
+            return bool(self._pinger.call(context, 'ping'))
+        except _UNANSWERED:
+            LOG.warning("No protected scheduler answers; using Nova's topic")
+            self._silent = (announced, time.monotonic() + _PING_PAUSE)
+            return False
+
+
+def _has_tables() -> bool:
+    if not engine.is_configured():
+        return False
+    schema.ensure()
+    return True
