@@ -1,0 +1,29 @@
+"""Turns the plugin on in Nova's functional tests."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import fixtures
+from oslo_config import cfg
+
+from nova_saferaces import conf
+from nova_saferaces import plugin
+
+
+class SafeRacesFixture(fixtures.Fixture):
+    """Protects the API, conductor and scheduler that are started after it.
+
+    Use it after `nova.test.TestCase.setUp`. Set options as for any other
+    group: `self.flags(lease_wait=1, group='saferaces')`.
+    """
+
+    def _setUp(self) -> None:
+        importlib.import_module('nova.api.openstack.wsgi_app')
+        conf.register(cfg.CONF)
+        plugin.install(self._patch)
+
+    def _patch(self, owner: Any, name: str, value: Any) -> None:
+        self.addCleanup(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)

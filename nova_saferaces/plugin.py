@@ -1,0 +1,98 @@
+"""The way into Nova: an oslo.config driver that repoints Nova's classes.
+
+It runs while nova.conf is parsed, in every program that reads the file. So
+it imports nothing of Nova's at module level and judges nothing: the checks
+run in `services`, when a service that we protect is built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+import importlib
+import sys
+from typing import Any
+
+from oslo_config import cfg
+from oslo_config import sources
+
+NAME = 'saferaces'
+
+_MANAGERS = {
+    'nova-conductor': 'nova_saferaces.services.conductor_manager',
+    'nova-scheduler': 'nova_saferaces.services.scheduler_manager',
+}
+# `conf.prog` does not identify the API; the module that starts it does.
+_API_MODULES = (
+    'nova.api.openstack.wsgi_app',
+    'nova.cmd.api',
+    'nova.cmd.api_os_compute',
+)
+
+Patch = Callable[[Any, str, Any], None]
+
+#: What nova.conf has for `[saferaces] driver`, if that is not our name.
+wrong_driver: str | None = None
+
+
+class ConfigDriver(sources.ConfigurationSourceDriver):
+    def __init__(self) -> None:
+        # oslo.config builds every driver as soon as any source is listed,
+        # but only logs a source whose driver name it does not know. This is
+        # the one chance to stop such a service from starting unprotected.
+        global wrong_driver
+        if _is_nova(cfg.CONF) and NAME in cfg.CONF.config_source:
+            name = _configured_driver(cfg.CONF)
+            wrong_driver = None if name == NAME else name
+            if wrong_driver is not None:
+                _install_or_exit()
+
+    def list_options_for_discovery(self) -> list[cfg.Opt]:
+        return []
+
+    def open_source_from_opt_group(
+        self, conf: cfg.ConfigOpts, group_name: str
+    ) -> Any:
+        if _is_nova(conf):
+            _install_or_exit()
+        # A source object would make CONF unpicklable.
+        return None
+
+
+def install(patch: Patch = setattr) -> None:
+    """Point Nova at our classes. `patch` lets a fixture undo it."""
+    service = sys.modules.get('nova.service')
+    if service is None:
+        return
+    patch(
+        service, 'SERVICE_MANAGERS', {**service.SERVICE_MANAGERS, **_MANAGERS}
+    )
+    if any(module in sys.modules for module in _API_MODULES):
+        importlib.import_module('nova_saferaces.services').install_api(patch)
+
+
+def _install_or_exit() -> None:
+    try:
+        install()
+    except Exception as error:
+        # oslo.config would swallow the exception and carry on.
+        sys.exit(f'nova-saferaces: cannot load into this Nova: {error!r}')
+
+
+def _is_nova(conf: cfg.ConfigOpts) -> bool:
+    # Nova 34 first parses its files with a private ConfigOpts.
+    return conf is cfg.CONF and getattr(conf, 'project', None) == 'nova'
+
+
+def _configured_driver(conf: cfg.ConfigOpts) -> str:
+    # A second parse, since registering `driver` on `conf` would clash with
+    # oslo.config's own definition of it.
+    reader = cfg.ConfigOpts()
+    reader.register_opt(cfg.StrOpt('driver', default=''), group=NAME)
+    reader.set_override('config_source', [])
+    reader(
+        [f'--config-file={path}' for path in conf.config_file]
+        + [f'--config-dir={path}' for path in conf.config_dirs],
+        default_config_files=[],
+        default_config_dirs=[],
+    )
+    return str(reader[NAME].driver)

@@ -1,0 +1,160 @@
+"""Builds each protected service, or stops it with one message.
+
+Nova calls these functions where it would call its own classes. Our
+subclasses are imported only once the checks have passed, so a Nova that
+differs gets a message and not a traceback.
+"""
+
+from __future__ import annotations
+
+from importlib import metadata
+import sys
+from typing import Any, NoReturn
+
+from oslo_config import cfg
+from oslo_log import log as logging
+from oslo_utils import importutils
+from stevedore import named
+
+from nova_saferaces import conf
+from nova_saferaces import plugin
+from nova_saferaces import seams
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+
+def scheduler_manager(*args: Any, **kwargs: Any) -> Any:
+    _check('scheduler')
+    from nova_saferaces.scheduler import driver
+    from nova_saferaces.scheduler import host_manager
+    from nova_saferaces.scheduler import manager
+
+    driver_class = _load(
+        'nova.scheduler.driver', 'scheduler_driver', driver.Driver
+    )
+    host_manager_class = _load(
+        'nova.scheduler.host_manager', 'host_manager', host_manager.HostManager
+    )
+    _require_tables()
+    _log_protections('scheduler')
+    return manager.SchedulerManager(
+        driver_class, host_manager_class, *args, **kwargs
+    )
+
+
+def conductor_manager(*args: Any, **kwargs: Any) -> Any:
+    _check('conductor')
+    from nova_saferaces.conductor import manager
+
+    # No _require_tables: a cell's conductor may not reach the API database.
+    _log_protections('conductor')
+    return manager.ConductorManager(*args, **kwargs)
+
+
+def install_api(patch: plugin.Patch) -> None:
+    """Have the compute API's router protect itself when it is built.
+
+    The metadata API starts from the same module but builds no such router,
+    so it is left alone.
+    """
+    routes = importutils.import_module('nova.api.openstack.compute.routes')
+    router = routes.APIRouterV21
+    stock_init = getattr(router.__init__, 'stock', router.__init__)
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        _protect_api(patch)
+        stock_init(self, *args, **kwargs)
+
+    init.stock = stock_init  # type: ignore[attr-defined]
+    patch(router, '__init__', init)
+
+
+def _protect_api(patch: plugin.Patch) -> None:
+    from nova.compute import api as compute_api
+
+    if compute_api.AggregateAPI.__module__.startswith('nova_saferaces'):
+        return  # /v2 and /v2.1 each build a router.
+    _check('api')
+    from nova_saferaces.api import aggregates
+    from nova_saferaces.api import quota
+
+    _require_tables()
+    patch(compute_api, 'AggregateAPI', aggregates.AggregateAPI)
+    quota.install(patch)
+    _log_protections('api')
+
+
+def _refuse(cause: str) -> NoReturn:
+    message = f'nova-saferaces: refusing to start: {cause}'
+    if CONF.log_file or CONF.log_dir or CONF.use_syslog or CONF.use_journal:
+        LOG.error('%s', message)
+    sys.exit(message)
+
+
+def _check(service: str) -> None:
+    if plugin.wrong_driver is not None:
+        _refuse(
+            f'config_source lists saferaces, so [saferaces] driver must be '
+            f"'saferaces', not {plugin.wrong_driver!r}"
+        )
+    conf.register(CONF)
+    for option in conf.OPTIONS:
+        try:
+            value = CONF.saferaces[option.dest]
+        except (cfg.Error, ValueError) as error:
+            _refuse(f'bad value for [saferaces] {option.name}: {error}')
+        if value is None or value != value:  # Left empty, or NaN.
+            _refuse(f'[saferaces] {option.name} needs a value')
+    if CONF.saferaces.lease_max_hold < CONF.saferaces.lease_term:
+        _refuse('[saferaces] lease_max_hold is less than lease_term')
+    differences = seams.differences(service)
+    if differences:
+        _refuse(
+            f'the internals of Nova {metadata.version("nova")} differ from '
+            f'what this release overrides: {"; ".join(differences)}'
+        )
+
+
+def _load(namespace: str, option: str, base: type) -> type:
+    name = CONF.saferaces[option]
+    setting = f'[saferaces] {option} = {name!r}'
+
+    def on_failure(manager: Any, entry_point: Any, error: Any) -> None:
+        _refuse(f'{setting} cannot be imported: {error!r}')
+
+    found = named.NamedExtensionManager(
+        namespace,
+        [name],
+        on_load_failure_callback=on_failure,
+        on_missing_entrypoints_callback=lambda names: None,
+    )
+    if name not in found.names():
+        known = ', '.join(sorted(found.entry_points_names()))
+        _refuse(f'{setting} is not in {namespace} (installed: {known})')
+    loaded = found[name].plugin
+    if not (isinstance(loaded, type) and issubclass(loaded, base)):
+        _refuse(
+            f'{setting} is not a subclass of {base.__module__}.{base.__name__}'
+        )
+    return loaded
+
+
+def _require_tables() -> None:
+    from nova_saferaces.db import schema
+
+    try:
+        schema.ensure()
+    except schema.NotReady as error:
+        _refuse(str(error))
+
+
+def _log_protections(service: str) -> None:
+    switches = conf.switches_of(service)
+    LOG.info(
+        'nova-saferaces %s protects this %s. On: %s. Off: %s.',
+        metadata.version('nova-saferaces'),
+        service,
+        ', '.join(name for name in switches if conf.is_on(name)) or 'none',
+        ', '.join(name for name in switches if not conf.is_on(name)) or 'none',
+    )

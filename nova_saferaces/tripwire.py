@@ -1,0 +1,15 @@
+"""A SQLAlchemy plugin whose only job is to be missing with the package.
+
+oslo.config merely logs a source whose driver is not installed. With
+`[api_database] connection_parameters = plugin=saferaces`, Nova cannot open
+its API database without this package, and so cannot start unprotected.
+"""
+
+from __future__ import annotations
+
+from sqlalchemy import engine
+
+
+class Tripwire(engine.CreateEnginePlugin):
+    def update_url(self, url: engine.URL) -> engine.URL:
+        return url
