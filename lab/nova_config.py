@@ -129,6 +129,9 @@ def _common(site: Site) -> Settings:
             'enabled_filters': ','.join(_FILTERS),
             # Or forced spawn failures would steer later requests.
             'build_failure_weight_multiplier': 0,
+            # At 1, the I/O weigher cancels a group's soft policy.
+            'soft_affinity_weight_multiplier': 10,
+            'soft_anti_affinity_weight_multiplier': 10,
             # A cell's computes have no route to the schedulers.
             'track_instance_changes': not two_tier,
         },

@@ -72,6 +72,10 @@ def _ten_on_ten_hosts(stage: Stage) -> Outcome:
     faults = stage.lab.spawn_faults
     stage.callback(faults.clear)
     aggregate = stage.aggregate(stage.lab.names('compute')[:10])
+    # Or a host that has lately built a server could be passed over.
+    stage.change(
+        aggregate, 'set_metadata', metadata={'io_ops_weight_multiplier': '0'}
+    )
     before = stage.usage()
     name = stage.boot(10, stage.flavor(aggregate.extra_specs))
     right, text = _all_active(stage, name, 10, before)
