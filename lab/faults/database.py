@@ -20,11 +20,11 @@ SELECT instance_uuid AS uuid,
   JSON_VALUE(instance, '$."nova_object.data".display_name') AS name
 FROM nova_api.build_requests"""
 INSTANCES = """
-SELECT uuid, display_name, vm_state, task_state, host,
-  vcpus, memory_mb, root_gb,
-  (SELECT message FROM {cell}.instance_faults f WHERE f.instance_uuid = i.uuid
-   ORDER BY f.id DESC LIMIT 1) AS fault
-FROM {cell}.instances i WHERE deleted = 0"""
+SELECT uuid, display_name, vm_state, task_state, i.host,
+  vcpus, memory_mb, root_gb, f.id AS fault_id, f.message AS fault
+FROM {cell}.instances i LEFT JOIN {cell}.instance_faults f ON f.id =
+  (SELECT MAX(id) FROM {cell}.instance_faults WHERE instance_uuid = i.uuid)
+WHERE i.deleted = 0"""
 MIGRATIONS = """
 SELECT m.uuid, instance_uuid AS server, migration_type AS kind, status,
   source_compute AS source
@@ -106,6 +106,7 @@ def _servers(query: Query) -> list[snap.Server]:
                 row['display_name'],
                 buried=cell == 'nova_cell0',
                 fault=row['fault'] or '',
+                fault_id=row['fault_id'],
             )
     # While a build request exists, it is what the API shows.
     for row in query(BUILD_REQUESTS):

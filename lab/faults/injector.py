@@ -32,9 +32,10 @@ WHOLE_SERVICE = 0.25
 # Seconds to wait for a lease holder, a call or a message to strike.
 AMBUSH = 20.0
 RESPAWN = 60.0
-# A scheduler's standing announcement guards nothing.
+# Not those that guard no request, such as a scheduler's announcement.
 HOLDERS = """
-SELECT name, owner FROM saferaces_leases WHERE name NOT LIKE 'scheduler:%'"""
+SELECT name, owner FROM saferaces_leases
+WHERE name NOT LIKE 'scheduler:%' AND name != 'sweep'"""
 
 
 class Injector:
@@ -95,7 +96,16 @@ class Injector:
             self._lab.kill(name)
             fault.hits = 1
             self._lab.start(name)
+            if step.role == 'broker':
+                self._await_consumers()
             fault.ended = time.time()
+
+    def _await_consumers(self) -> None:
+        """Until its consumer has made a queue anew, casts to it vanish."""
+        deadline = time.time() + RESPAWN
+        for name in self._lab.names('compute', 'conductor', 'scheduler'):
+            while not self._lab.is_ready(name) and time.time() < deadline:
+                time.sleep(0.5)
 
     def _tamper(
         self, step: Step, proxy: PlacementProxy | MessageProxy
@@ -128,7 +138,7 @@ class Injector:
         rng = random.Random(step.seed)
         names = lab.names(*CONTROL_KINDS)
         # Some patience for one role, or the busiest would take every blow.
-        role = rng.choice(['api', 'scheduler'])
+        role = rng.choice(['api', 'scheduler', 'scheduler', 'conductor'])
         started = time.time()
         while lab.spec.protected and time.time() < started + AMBUSH:
             picky = time.time() < started + AMBUSH / 2

@@ -12,7 +12,6 @@ from keystoneauth1 import exceptions as ks_exceptions
 from lab.faults import history as hist
 from lab.faults.history import Operation
 from lab.faults.snapshot import Server
-from lab.faults.snapshot import Snapshot
 from lab.faults.watcher import Watcher
 
 API_TIMEOUT = 90
@@ -79,11 +78,11 @@ class Operations:
         path = f'/servers/{server.uuid}'
         if kind == 'delete':
             self._send(op, self._admin, 'DELETE', path, None)
-            self._follow([op], None)
+            self._follow([op], None, server.fault_id)
             return
         body, goal = ACTIONS[kind]
         self._send(op, self._admin, 'POST', f'{path}/action', body)
-        self._follow([op], goal)
+        self._follow([op], goal, server.fault_id)
         stayed = kind == 'live-migrate' and op.host == server.host
         if stayed and op.outcome == hist.SUCCEEDED:
             op.outcome = self._failure(op)
@@ -130,7 +129,12 @@ class Operations:
         if not response.ok:
             op.reason = response.text[:300]
 
-    def _follow(self, operations: list[Operation], goal: str | None) -> None:
+    def _follow(
+        self,
+        operations: list[Operation],
+        goal: str | None,
+        old_fault: int | None = None,
+    ) -> None:
         """Watch until each server is at rest, or the run ends."""
         seen: dict[str | None, object] = {}
         moment = time.time()
@@ -144,21 +148,22 @@ class Operations:
                     m for m in snapshot.migrations if m.server == op.server
                 ]
                 op.migrations = [m.uuid for m in moves] or op.migrations
-                state = (snapshot.by_uuid.get(op.server or ''), moves)
+                server = snapshot.by_uuid.get(op.server or '')
+                if server and server.fault_id not in (None, old_fault):
+                    op.reason = server.fault
+                state = (server, moves)
                 if seen.get(op.server) != state:
                     seen[op.server] = state
                     op.progressed = moment
                 if op.server not in snapshot.busy:
-                    self._conclude(op, snapshot, goal)
+                    self._conclude(op, server, goal)
 
     def _conclude(
-        self, op: Operation, snapshot: Snapshot, goal: str | None
+        self, op: Operation, server: Server | None, goal: str | None
     ) -> None:
-        server = snapshot.by_uuid.get(op.server or '')
         if server and server.vm_state in RUNNING:
             op.host = server.host
         if (server.vm_state if server else None) == goal:
             self._end(op, hist.SUCCEEDED)
         else:
-            op.reason = op.reason or (server.fault if server else 'vanished')
             self._end(op, self._failure(op))

@@ -19,6 +19,7 @@ COMMON: dict[str, dict[str, Any]] = {
     'DEFAULT': {'rpc_response_timeout': COMPUTE_RPC_TIMEOUT},
     'api_database': {'retry_interval': 1},
     'database': {'retry_interval': 1},
+    'oslo_messaging_rabbit': {'rabbit_interval_max': 2},
     'saferaces': {
         'lease_term': LEASE_TERM,
         'lease_wait': 30,

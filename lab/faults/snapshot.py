@@ -36,6 +36,7 @@ class Server:
     buried: bool = False
     # The message of its last fault, or the name of that exception.
     fault: str = ''
+    fault_id: int | None = None
 
 
 @dataclasses.dataclass

@@ -57,6 +57,9 @@ def needs_audit(found: Finding, history: hist.History) -> str | None:
             ):
                 return f'placement failed a compute during {last.kind}'
 
+    if last.ended is not None and last.reason.startswith('No valid host'):
+        # A conductor lived to wind it up, so nothing cut it short.
+        return None
     for fault in history.faults:
         if (
             found.rule in CUTS.get((fault.kind, fault.role), ())

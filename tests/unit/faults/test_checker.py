@@ -340,6 +340,12 @@ class CountedApartTest(testtools.TestCase):
             failed_call(uuid='t'),
         ),
         conductor_was_failed=('violations', *LEAK, failed_call('conductor')),
+        a_refused_move_was_not_cut_short=(
+            'violations',
+            server(),
+            op('migrate', 100, 105, outcome='failed', reason='No valid host'),
+            kill('conductor', 101),
+        ),
         nothing_excuses_a_double_claim=(
             'violations',
             server(),
