@@ -87,6 +87,10 @@ nova.conductor.manager:ComputeTaskManager._cleanup_when_reschedule_fails(self,
 nova.conductor.manager:ComputeTaskManager._delete_build_request(self, context,
     build_request, ...)
 nova.conductor.manager:ComputeTaskManager._build_cold_migrate_task(self, ...)
+nova.conductor.manager:ComputeTaskManager._cold_migrate(self, context,
+    instance, ...)
+nova.conductor.manager:ComputeTaskManager._live_migrate(self, context,
+    instance, ...)
 nova.conductor.tasks.migrate:MigrationTask._reschedule(self)
 nova.scheduler.client.query:SchedulerQueryClient.select_destinations(self,
     context, spec_obj, instance_uuids, return_objects, return_alternates)
@@ -170,7 +174,7 @@ def _difference(seam: str) -> str | None:
     expected = signature.rstrip(')').replace(',', ' ').split()
     actual = list(inspect.signature(target).parameters)
     # A wrapper that hides the signature, as tracing and test doubles do.
-    if actual[-2:] == ['args', 'kwargs'] and len(actual) <= 3:
+    if actual[-2:] == ['args', 'kwargs']:
         return None
     if expected[-1:] == ['...']:
         expected, actual = expected[:-1], actual[: len(expected) - 1]

@@ -88,6 +88,33 @@ def free_destination(
         LOG.info('Freed the destination of the failed move of %s', server.uuid)
 
 
+def hand_back_source(
+    context: Any, instance_uuid: str, facts: journal.Facts
+) -> None:
+    """Finish Nova's rollback of a move that failed in the conductor.
+
+    Nova skips it when placement is down, or when the reply to moving the
+    source onto the migration was lost.
+    """
+    source = allocations.read(context, str(facts.epoch))
+    if not source.owner:
+        return
+    held = allocations.read(context, instance_uuid)
+    server = servers.look_up_one(context, instance_uuid)
+    if not server.reachable:
+        return
+    changes = [allocations.Change(str(facts.epoch), source, {})]
+    if not server.deleted:
+        if server.task_state or (server.epoch, server.host) != (
+            facts.epoch,
+            facts.source,
+        ):
+            return
+        changes.append(allocations.Change(server.uuid, held, source.amounts))
+    allocations.write(context, changes, source.owner)
+    LOG.info('Finished undoing the failed move of %s', instance_uuid)
+
+
 def sweep(context: Any) -> None:
     """Free what landed after its request was given up or cut short."""
     due = [e for e in journal.due_for_sweep() if not e.writer_is_alive]
@@ -102,9 +129,15 @@ def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:
             continue
         name = requests.lease_name(entry.instance_uuid)
         with contextlib.suppress(*_BUSY), leases.hold(name, wait=0):
-            free_destination(
-                context, entry.instance_uuid, entry.facts, must_be_idle=True
-            )
+            if entry.facts.hand_back:
+                hand_back_source(context, entry.instance_uuid, entry.facts)
+            else:
+                free_destination(
+                    context,
+                    entry.instance_uuid,
+                    entry.facts,
+                    must_be_idle=True,
+                )
 
 
 def _own_tree(context: Any, server: servers.Server) -> set[str]:

@@ -1,4 +1,4 @@
-"""The conductor's own claims: on an alternate, or on a forced host."""
+"""The conductor's claim on an alternate host."""
 
 from __future__ import annotations
 
@@ -23,10 +23,13 @@ _ATTEMPTS = 5
 class ClaimingClient:
     """Nova's placement client, with a claim that is safe to repeat."""
 
-    def __init__(self, spec: Any = None, offers: Sequence[Any] = ()) -> None:
-        """`offers` are the Selections of the reschedule under way, if any."""
+    def __init__(
+        self, spec: Any, offers: Sequence[Any], has_no_host: bool = False
+    ) -> None:
+        """`offers` are the Selections of the reschedule under way."""
         self._spec = spec
         self._offers = list(offers)
+        self._has_no_host = has_no_host
 
     def __getattr__(self, name: str) -> Any:
         return getattr(report.report_client_singleton(), name)
@@ -41,27 +44,13 @@ class ClaimingClient:
         allocation_request_version: str,
         consumer_generation: int | None = None,
     ) -> bool:
-        offer = next(
-            (o for o in self._offers if request_of(o) == alloc_request), None
-        )
-        if offer is None:
-            # A forced move: Nova's merge with the source adds nothing twice.
-            return bool(
-                report.report_client_singleton().claim_resources(
-                    context,
-                    consumer_uuid,
-                    alloc_request,
-                    project_id,
-                    user_id,
-                    allocation_request_version=allocation_request_version,
-                    consumer_generation=consumer_generation,
-                )
-            )
+        offer = next(o for o in self._offers if request_of(o) == alloc_request)
         claim = _Claim(
             context,
             consumer_uuid,
             allocations.amounts_of(alloc_request),
             (project_id, user_id),
+            self._has_no_host,
         )
         try:
             if groups.is_hard(groups.group_of(self._spec)):
@@ -82,25 +71,29 @@ class _Claim:
         instance_uuid: str,
         amounts: allocations.Amounts,
         owner: tuple[str, str],
+        has_no_host: bool,
     ) -> None:
         self.context = context
         self.instance_uuid = instance_uuid
         self.amounts = amounts
         self._owner = owner
-        self._before: allocations.Holding | None = None
+        self._has_no_host = has_no_host
+        self._kept: allocations.Amounts = {}
 
     def is_held(self) -> bool:
-        return self._read().includes(self.amounts)
+        return self._is_in(self._read())
 
     def write(self) -> bool:
         """Whether the server now holds it; False if the host has no room."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             held = self._read()
-            if held.includes(self.amounts):
+            if self._is_in(held):
                 return True
-            self._before = held
-            change = allocations.addition(
-                self.instance_uuid, held, self.amounts
+            # What a server with no host holds is the claim of the host that
+            # failed, which could not reach placement to give it back.
+            self._kept = {} if self._has_no_host else held.amounts
+            change = allocations.Change(
+                self.instance_uuid, held, {**self.amounts, **self._kept}
             )
             try:
                 allocations.write(self.context, [change], self._owner)
@@ -116,11 +109,15 @@ class _Claim:
         return self.is_held()
 
     def undo(self) -> None:
-        if self._before is not None:
-            change = allocations.Change(
-                self.instance_uuid, self._read(), self._before.amounts
-            )
+        held = self._read()
+        if held.amounts != self._kept:
+            change = allocations.Change(self.instance_uuid, held, self._kept)
             allocations.write(self.context, [change], self._owner)
+
+    def _is_in(self, held: allocations.Holding) -> bool:
+        if self._has_no_host:
+            return held.amounts == self.amounts
+        return held.includes(self.amounts)
 
     def _read(self) -> allocations.Holding:
         return allocations.read(self.context, self.instance_uuid)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+import contextlib
 from typing import Any
 
 from nova import context as nova_context
@@ -23,6 +24,8 @@ from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
 
+_A_DAY = 86400
+
 
 class Builds(manager.ComputeTaskManager):
     def schedule_and_build_instances(
@@ -37,47 +40,39 @@ class Builds(manager.ComputeTaskManager):
         block_device_mapping: Any,
         tags: Any = None,
     ) -> None:
-        def build() -> None:
-            super(Builds, self).schedule_and_build_instances(
-                context,
-                build_requests,
-                request_specs,
-                image,
-                admin_password,
-                injected_files,
-                requested_networks,
-                block_device_mapping,
-                tags,
-            )
-
-        with dispatch.new_batch() as batch:
-            if not conf.is_on('release_claims'):
-                return build()
-            schema.ensure()
-            uuids = [spec.instance_uuid for spec in request_specs]
-            # Nova would take a second delivery for a deleted server, and free
-            # the allocation of the running one.
-            with leases.hold(f'build:{min(uuids)}'):
-                found = servers.look_up_mappings(uuids).values()
-                if any(server.cell_uuid for server in found):
-                    LOG.warning('Dropping a repeated build of %s', uuids[0])
-                    return None
-                try:
-                    return build()
-                except db_exc.DBDuplicateEntry:
-                    raise  # Another conductor is building these servers.
-                except Exception as error:
-                    for request, spec in zip(build_requests, request_specs):
-                        if batch.is_stranded(spec.instance_uuid):
-                            self._fail_undispatched(
-                                context,
-                                error,
-                                request,
-                                spec,
-                                block_device_mapping,
-                                tags,
-                            )
-                    raise
+        uuids = [spec.instance_uuid for spec in request_specs]
+        with dispatch.new_batch() as batch, _delivery(uuids) as is_first:
+            if not is_first:
+                LOG.warning('Dropping a repeated build of %s', uuids[0])
+                return
+            try:
+                super().schedule_and_build_instances(
+                    context,
+                    build_requests,
+                    request_specs,
+                    image,
+                    admin_password,
+                    injected_files,
+                    requested_networks,
+                    block_device_mapping,
+                    tags,
+                )
+            except db_exc.DBDuplicateEntry:
+                raise  # A stock conductor is building these servers too.
+            except Exception as error:
+                for request, spec in zip(build_requests, request_specs):
+                    if conf.is_on('release_claims') and batch.is_stranded(
+                        spec.instance_uuid
+                    ):
+                        self._fail_undispatched(
+                            context,
+                            error,
+                            request,
+                            spec,
+                            block_device_mapping,
+                            tags,
+                        )
+                raise
 
     def _schedule_instances(
         self,
@@ -214,6 +209,30 @@ def free_unbuilt(context: Any, instance_uuid: str) -> None:
         allocations.delete(context, instance_uuid)
     except placement.Unavailable as error:
         LOG.warning('Cannot free failed build %s: %s', instance_uuid, error)
+
+
+@contextlib.contextmanager
+def _delivery(instance_uuids: Sequence[str]) -> Iterator[bool]:
+    """Whether this is the first delivery of a build's message.
+
+    Nova would take a second one for a deleted server, and free the
+    allocation of the running one.
+    """
+    if not conf.is_on('release_claims'):
+        yield True
+        return
+    schema.ensure()
+    # Never taken over: its holder may only have stalled, and Nova's steps
+    # cannot be run twice.
+    lease = leases.Lease(f'build:{min(instance_uuids)}', term=_A_DAY)
+    if not lease.try_acquire():
+        yield False
+        return
+    try:
+        found = servers.look_up_mappings(instance_uuids).values()
+        yield not any(server.cell_uuid for server in found)
+    finally:
+        lease.release()
 
 
 def _mark_done(instance_uuids: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from nova import exception
 from oslo_config import cfg
 from oslo_log import log as logging
 
+from nova_saferaces import conf
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import release
@@ -16,6 +17,7 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db import schema
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -74,3 +76,27 @@ def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
         LOG.warning('Claims of failed builds are left to the sweep: %s', error)
         facts = journal.Facts(key='', shape='', is_move=False, tracked=True)
         release.abandon(dict.fromkeys(instance_uuids, facts))
+
+
+def after_failed_move(context: Any, instance_uuid: str) -> None:
+    """Never raises: the caller is reporting the failure that led here."""
+    try:
+        if not conf.is_on('release_claims') or not schema.is_available():
+            return
+        server = servers.look_up_one(context, instance_uuid)
+        move = server.move
+        if not move or not move.has_failed or move.source != server.host:
+            return
+        facts = journal.Facts(
+            key='',
+            shape='',
+            is_move=True,
+            tracked=True,
+            source=server.host,
+            epoch=server.epoch,
+            hand_back=True,
+        )
+        release.abandon({instance_uuid: facts})
+        release.hand_back_source(context, instance_uuid, facts)
+    except Exception as error:
+        LOG.warning('Cannot yet undo the move of %s: %r', instance_uuid, error)

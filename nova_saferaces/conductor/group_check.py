@@ -15,7 +15,6 @@ from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
-from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.db import schema
 
@@ -30,8 +29,7 @@ def claim_if_allowed(claim: Any, spec: Any, offer: Any) -> bool:
     if claim.is_held():
         return True  # A duplicate of a reschedule that passed this check.
     group = groups.group_of(spec)
-    if engine.is_configured():
-        schema.ensure()
+    if schema.is_available():
         allowed = _in_turn(claim, spec, group, offer)
     else:
         allowed = _from_the_cell(claim, spec, group, offer)

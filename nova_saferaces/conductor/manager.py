@@ -10,14 +10,12 @@ from oslo_service import periodic_task
 from nova_saferaces import sweep
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import dispatch
-from nova_saferaces.conductor import evacuations
+from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import reschedules
 from nova_saferaces.conductor import resend
 
 
-class ComputeTaskManager(
-    builds.Builds, reschedules.Reschedules, evacuations.Evacuations
-):
+class ComputeTaskManager(builds.Builds, reschedules.Reschedules, moves.Moves):
     def __init__(self) -> None:
         super().__init__()
         self.compute_rpcapi = dispatch.ComputeAPI()

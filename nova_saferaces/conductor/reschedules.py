@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from nova import objects
 from nova.conductor import manager
 from oslo_log import log as logging
 
@@ -43,7 +42,7 @@ class Reschedules(manager.ComputeTaskManager):
                 return
             host_lists = [_resumed(context, instances[0].uuid, host_lists[0])]
             _current.client = alternates.ClaimingClient(
-                request_spec, host_lists[0]
+                request_spec, host_lists[0], has_no_host=True
             )
         try:
             super().build_instances(
@@ -88,20 +87,14 @@ def _awaits_host(context: Any, instance_uuid: str) -> bool:
     return not rows or servers.from_row(rows[-1], None).awaits_first_host
 
 
-def _resumed(
-    context: Any, instance_uuid: str, offers: list[objects.Selection]
-) -> list[Any]:
+def _resumed(context: Any, instance_uuid: str, offers: list[Any]) -> list[Any]:
     """The alternates from the one that the server already holds, if any."""
     try:
         held = allocations.read(context, instance_uuid)
     except placement.Unavailable:
-        return offers  # The claim reports it.
-    if not held.amounts:
         return offers
     for position, offer in enumerate(offers):
         request = alternates.request_of(offer)
         if request and held.includes(allocations.amounts_of(request)):
             return offers[position:]
-    # The host that failed could not reach placement to give its claim back.
-    builds.free_unbuilt(context, instance_uuid)
     return offers

@@ -20,7 +20,6 @@ from nova_saferaces import conf
 from nova_saferaces import presence
 from nova_saferaces.claims import request as requests
 from nova_saferaces.conductor import give_up
-from nova_saferaces.db import engine
 from nova_saferaces.db import schema
 
 CONF = cfg.CONF
@@ -66,7 +65,7 @@ class QueryClient(query.SchedulerQueryClient):
             return_objects,
             return_alternates,
         )
-        if not instance_uuids or not _has_tables():
+        if not instance_uuids or not schema.is_available():
             return super().select_destinations(*call)
         watch = None
         if conf.is_on('release_claims') and not utils.request_is_rebuild(
@@ -108,10 +107,3 @@ class QueryClient(query.SchedulerQueryClient):
             LOG.warning("No protected scheduler answers; using Nova's topic")
             self._silent = (announced, time.monotonic() + _PING_PAUSE)
             return False
-
-
-def _has_tables() -> bool:
-    if not engine.is_configured():
-        return False
-    schema.ensure()
-    return True

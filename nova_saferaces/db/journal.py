@@ -45,6 +45,8 @@ class Facts:
     epoch: str | None = None
     #: Providers that the server or its migration held before the request.
     kept: Sequence[str] = ()
+    #: The entry is about a failed migration that may still hold its source.
+    hand_back: bool = False
     host: str | None = None
     nodename: str | None = None
     node_uuid: str | None = None

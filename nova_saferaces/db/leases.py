@@ -192,6 +192,8 @@ def _keep(lease: Lease, done: threading.Event) -> None:
             return
         try:
             if not lease.renew():
+                if not done.is_set():
+                    LOG.warning('Lease %s ran out and was taken', lease.name)
                 return
         except Exception as error:
             LOG.warning('Cannot renew lease %s: %s', lease.name, error)

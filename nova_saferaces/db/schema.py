@@ -37,6 +37,13 @@ def ensure() -> None:
         _ready.add(database)
 
 
+def is_available() -> bool:
+    """As `ensure`, but False in a conductor that has no API database."""
+    if engine.is_configured():
+        ensure()
+    return engine.is_configured()
+
+
 def upgrade() -> None:
     try:
         # A newer schema only adds to ours, so a rollback keeps working.

@@ -1,8 +1,4 @@
-"""Makes a failed evacuation end with its migration in `error`.
-
-Left `accepted`, the migration has the source host destroy the guest and its
-local disks when it returns.
-"""
+"""Makes a move that fails in the conductor leave its server as it was."""
 
 from __future__ import annotations
 
@@ -15,6 +11,7 @@ from oslo_log import log as logging
 
 from nova_saferaces import conf
 from nova_saferaces.claims.request import field
+from nova_saferaces.conductor import give_up
 
 LOG = logging.getLogger(__name__)
 
@@ -25,7 +22,21 @@ _NOVA_CLEANS_UP = (
 )
 
 
-class Evacuations(manager.ComputeTaskManager):
+class Moves(manager.ComputeTaskManager):
+    def _cold_migrate(self, context: Any, instance: Any, *args: Any) -> None:
+        try:
+            super()._cold_migrate(context, instance, *args)
+        except Exception:
+            give_up.after_failed_move(context, instance.uuid)
+            raise
+
+    def _live_migrate(self, context: Any, instance: Any, *args: Any) -> None:
+        try:
+            super()._live_migrate(context, instance, *args)
+        except Exception:
+            give_up.after_failed_move(context, instance.uuid)
+            raise
+
     def rebuild_instance(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
@@ -33,7 +44,7 @@ class Evacuations(manager.ComputeTaskManager):
             super().rebuild_instance(context, instance, *args, **kwargs)
         except Exception:
             if kwargs.get('recreate') and conf.is_on('release_claims'):
-                _fail_migration(context, instance.uuid)
+                _fail_evacuation(context, instance.uuid)
             raise
 
     def _schedule_instances(
@@ -56,7 +67,8 @@ class Evacuations(manager.ComputeTaskManager):
             ) from error
 
 
-def _fail_migration(context: Any, instance_uuid: str) -> None:
+def _fail_evacuation(context: Any, instance_uuid: str) -> None:
+    """Left `accepted`, it has the source host destroy the guest on return."""
     try:
         migration = objects.Migration.get_by_instance_and_status(
             context, instance_uuid, 'accepted'
