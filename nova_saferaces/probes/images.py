@@ -40,8 +40,9 @@ def choose(cloud: cloud_api.Cloud, wanted: str | None) -> Image:
 
 
 def _find(cloud: cloud_api.Cloud, wanted: str) -> dict[str, Any]:
-    listed = cloud.image.get('/images', name=wanted, status='active')['images']
-    named = [image for image in listed if image['name'] == wanted]
+    # Without eq:, glance takes what precedes a colon for an operator.
+    listed = cloud.image.get('/images', name=f'eq:{wanted}', status='active')
+    named = [image for image in listed['images'] if image['name'] == wanted]
     if len(named) > 1:
         raise errors.CannotTell(f'several images are named {wanted}')
     if named:
