@@ -1,0 +1,10 @@
+import os
+import sys
+
+os.environ.setdefault(
+    'OS_WSGI__API_PASTE_CONFIG',
+    os.path.join(sys.prefix, 'etc', 'nova', 'api-paste.ini'),
+)
+
+# Picks eventlet or native threads, which must precede all other imports.
+import nova.tests.functional  # noqa: E402, F401

@@ -1,0 +1,103 @@
+"""A build that fails frees what never reached a host, and only that."""
+
+import copy
+import itertools
+
+from nova import exception
+from nova import objects
+from nova.conductor import manager
+
+from tests.functional import base
+from tests.functional import interleave
+
+
+class Dispatch(base.Cloud):
+    def boot_three_and_fail_the_second(self, method):
+        calls = itertools.count()
+
+        def fail(real, *args, **kwargs):
+            if next(calls) == 1:
+                raise RuntimeError('part-way')
+            return real(*args, **kwargs)
+
+        self.wrap(manager.ComputeTaskManager, method, fail)
+        self.build(count=3)
+
+    def build(self, **kwargs):
+        """Returns once the conductor has done all that it is going to."""
+        ended = []
+
+        def note_end(real, *args, **kwargs):
+            self.message = (args, copy.copy(kwargs))
+            try:
+                return real(*args, **kwargs)
+            finally:
+                ended.append(True)
+
+        self.wrap(type(self.tasks), 'schedule_and_build_instances', note_end)
+        self.ask_to_boot(**kwargs)
+        self.until(lambda: ended)
+
+    def assert_only_the_first_was_built(self):
+        servers = sorted(self.api.get_servers(), key=lambda s: s['name'])
+        self.assertEqual(['ERROR'] * 2, [s['status'] for s in servers[1:]])
+        self.assertEqual('ACTIVE', self.settled(servers[0])['status'])
+        self.assertEqual([servers[0]['id']], list(self.ledger()))
+        spec = objects.RequestSpec.get_by_instance_uuid(
+            self.new_context(), servers[0]['id']
+        )
+        self.assertEqual(servers[0]['id'], spec.instance_uuid)
+
+    @base.race
+    def test_a_failure_that_nova_cleans_up_after(self):
+        self.boot_three_and_fail_the_second(
+            '_create_and_bind_arq_for_instance'
+        )
+        self.assert_only_the_first_was_built()
+
+    @base.race
+    def test_a_failure_that_nova_does_not_expect(self):
+        self.boot_three_and_fail_the_second('_create_tags')
+        self.assert_only_the_first_was_built()
+
+    @base.race
+    def test_a_failure_before_any_is_dispatched(self):
+        calls = itertools.count()
+
+        def fail(real, *args):
+            if next(calls) == 1:
+                raise RuntimeError('part-way')
+            return real(*args)
+
+        self.wrap(objects.Instance, 'create', fail)
+        self.build(count=3)
+
+        self.assertEqual({}, self.ledger())
+        self.assertEqual({'ERROR': 3}, self.statuses())
+
+    @base.race
+    def test_servers_that_fail_the_quota_recheck_hold_nothing(self):
+        def over_quota(*args, **kwargs):
+            raise exception.TooManyInstances('over quota')
+
+        self.wrap(manager.ComputeTaskManager, '_recheck_quota', over_quota)
+        self.build(count=2)
+
+        self.assertEqual({'ERROR': 2}, self.statuses())
+        self.assertEqual({}, self.ledger())
+
+    @base.race
+    def test_a_second_delivery_leaves_the_running_server_alone(self):
+        self.build()
+        self.all_settled()
+        before = self.ledger()
+        args, kwargs = self.message
+
+        interleave.start(
+            lambda: type(self.tasks).schedule_and_build_instances(
+                *args, **kwargs
+            )
+        ).exception(60)
+
+        self.assertEqual(before, self.ledger())
+        self.assertEqual({'ACTIVE': 1}, self.statuses())

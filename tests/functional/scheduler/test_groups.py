@@ -1,0 +1,280 @@
+"""A group's policy holds whatever runs beside the request."""
+
+import functools
+import threading
+
+from nova import context as nova_context
+from nova.compute import manager as compute_manager
+from nova.scheduler import manager as stock_manager
+from nova.scheduler import utils as scheduler_utils
+
+from nova_saferaces.db import leases
+from tests.functional import base
+from tests.functional import faults
+from tests.functional import interleave
+from tests.functional.base import HOST
+
+
+class GroupTestCase(base.Cloud):
+    SCHEDULERS = 2
+
+    def configure(self):
+        self.flags(disable_group_policy_check_upcall=True, group='workarounds')
+        self.flags(server_group_members=-1, group='quota')
+        # Packing, so that only the policy keeps servers apart.
+        self.flags(
+            ram_weight_multiplier=-1,
+            cpu_weight_multiplier=0,
+            disk_weight_multiplier=0,
+            io_ops_weight_multiplier=0,
+            soft_affinity_weight_multiplier=10,
+            soft_anti_affinity_weight_multiplier=10,
+            group='filter_scheduler',
+        )
+
+    def stop_builds_at_their_hosts(self):
+        go = threading.Event()
+        self.addCleanup(go.set)
+        self.arrivals = []
+
+        def wait(real, manager, context, instance, *args):
+            self.arrivals.append(manager.host)
+            go.wait(base.DEADLINE)
+            return real(manager, context, instance, *args)
+
+        self.wrap(
+            compute_manager.ComputeManager, '_do_build_and_run_instance', wait
+        )
+        return go
+
+    def boot_in_parallel(self, count, group):
+        """No member reaches its host before all have been scheduled."""
+        go = self.stop_builds_at_their_hosts()
+        self.wire.on(faults.is_search, self.meeting(count).after)
+        interleave.at_once(
+            *[functools.partial(self.ask_to_boot, hints=group)] * count
+        )
+        self.until(
+            lambda: len(self.arrivals) + self.count_failed() == count,
+        )
+        go.set()
+        return sorted(self.servers_by_host().values())
+
+    def count_failed(self):
+        return len(self.api.get_servers(search_opts={'status': 'ERROR'}))
+
+
+class ParallelBoots(GroupTestCase):
+    @base.race
+    def test_anti_affinity_fills_every_host_and_refuses_the_rest(self):
+        group = self.make_group('anti-affinity')
+        self.assertEqual([1, 1, 1], self.boot_in_parallel(5, group))
+        self.assertEqual({'ACTIVE': 3, 'ERROR': 2}, self.statuses())
+        self.assertEqual(3, len(self.arrivals))
+        self.assert_ledger_matches_servers()
+
+    @base.race
+    def test_max_server_per_host(self):
+        group = self.make_group('anti-affinity', max_server_per_host=2)
+        self.assertEqual([2, 2, 2], self.boot_in_parallel(7, group))
+
+    @base.race
+    def test_affinity_uses_one_host(self):
+        turns = iter(range(1000))
+
+        def prefer_another_host_each_time(real, manager, *args):
+            hosts = sorted(real(manager, *args), key=lambda host: host.host)
+            first = next(turns) % len(hosts)
+            return hosts[first:] + hosts[:first]
+
+        self.wrap(
+            stock_manager.SchedulerManager,
+            '_get_sorted_hosts',
+            prefer_another_host_each_time,
+        )
+        group = self.make_group('affinity')
+        self.assertEqual([4], self.boot_in_parallel(4, group))
+
+    @base.race
+    def test_soft_anti_affinity_spreads(self):
+        group = self.make_group('soft-anti-affinity')
+        self.assertEqual([2, 2, 2], self.boot_in_parallel(6, group))
+
+    def test_soft_affinity_packs_though_the_weighers_spread(self):
+        self.flags(ram_weight_multiplier=1, group='filter_scheduler')
+        group = self.make_group('soft-affinity')
+        self.assertEqual([4], self.boot_in_parallel(4, group))
+
+    def test_placement_calls_are_linear_in_the_members(self):
+        group = self.make_group('anti-affinity', max_server_per_host=4)
+        self.stop_builds_at_their_hosts()
+        costs = []
+        for number in range(1, 11):
+            self.wire.calls.clear()
+            self.ask_to_boot(hints=group)
+            self.until(lambda n=number: len(self.arrivals) == n)
+            costs.append(len(self.wire.calls))
+        self.assertEqual([3] * 10, costs)
+
+    def test_switched_off_it_takes_no_turn(self):
+        self.options(check_groups=False, lease_wait=0)
+        group = self.make_group('anti-affinity')
+        with leases.hold(f'group:{group["group"]}'):
+            self.assertEqual('ACTIVE', self.boot(hints=group)['status'])
+
+
+class AcrossCells(GroupTestCase):
+    HOSTS = 1
+    NUMBER_OF_CELLS = 2
+
+    def setUp(self):
+        super().setUp()
+        self._start_compute('far', cell_name='cell2')
+
+    @base.race
+    def test_anti_affinity(self):
+        group = self.make_group('anti-affinity')
+        self.assertEqual([1, 1], self.boot_in_parallel(3, group))
+
+    def test_affinity_is_refused_while_a_members_cell_is_down(self):
+        group = self.make_group('affinity')
+        self.boot(hints=group, host='far')
+
+        def far_is_down(real, *args, **kwargs):
+            answers = real(*args, **kwargs)
+            far = self.cell_mappings['cell2'].uuid
+            if far in answers:
+                answers[far] = nova_context.did_not_respond_sentinel
+            return answers
+
+        self.wrap(nova_context, 'scatter_gather_cells', far_is_down)
+
+        self.assertEqual('ERROR', self.boot(hints=group)['status'])
+
+
+class Counting(GroupTestCase):
+    HOSTS = 2
+
+    def setUp(self):
+        super().setUp()
+        self.group = self.make_group('anti-affinity')
+
+    @base.race
+    def test_a_member_that_joined_after_the_request_was_made(self):
+        self.set_service('host1', status='disabled')
+        slow = interleave.Gate()
+        self.wrap(scheduler_utils, 'setup_instance_group', slow.after)
+        self.ask_to_boot(hints=self.group)
+        slow.wait_until_reached()
+        self.boot(hints=self.group)
+        slow.open()
+
+        self.assertEqual({'ACTIVE': 1, 'ERROR': 1}, self.statuses())
+
+    @base.race
+    def test_a_forced_member_overrides_and_counts_while_only_claimed(self):
+        self.boot(hints=self.group, host='host0')
+        go = self.stop_builds_at_their_hosts()
+        for host in self.hosts:
+            self.ask_to_boot(hints=self.group, availability_zone=f':{host}')
+        self.until(lambda: len(self.arrivals) == 2)
+        self.ask_to_boot(hints=self.group)
+        self.until(lambda: len(self.arrivals) + self.count_failed() == 3)
+        go.set()
+
+        self.assertEqual({'host0': 2, 'host1': 1}, self.servers_by_host())
+
+    def test_a_member_claimed_by_a_stock_scheduler(self):
+        self.set_service('host1', status='disabled')
+        unmapped = interleave.Gate()
+        self.wrap(type(self.tasks), '_schedule_instances', unmapped.after)
+        self.options(idempotent_claims=False)
+        self.ask_to_boot(hints=self.group)
+        unmapped.wait_until_reached()
+        self.options(idempotent_claims=True)
+
+        second = self.boot(hints=self.group)
+        unmapped.open()
+
+        self.assertEqual('ERROR', second['status'])
+        self.assert_ledger_matches_servers()
+
+    def test_failed_and_deleted_members_stop_counting_at_once(self):
+        self.set_service('host1', status='disabled')
+        failing = [True]
+        self.fail_spawns(lambda host, uuid: failing and failing.pop())
+        self.assertEqual('ERROR', self.boot(hints=self.group)['status'])
+        self._delete_server(self.boot(hints=self.group))
+        self.assertEqual('host0', self.boot(hints=self.group)[HOST])
+
+    def test_a_resized_member_holds_its_source_until_confirmed(self):
+        member = self.boot(hints=self.group, host='host0')
+        self.act(member, 'migrate')
+        self.settled(member)
+        self.assertEqual('ERROR', self.boot(hints=self.group)['status'])
+        self._confirm_resize(member)
+        self.assertEqual('host0', self.boot(hints=self.group)[HOST])
+
+    def test_a_dead_scheduler_blocks_only_its_group_for_one_term(self):
+        self.set_service('host1', status='disabled')
+        dead = interleave.Gate()
+        self.wire.on(faults.is_claim, dead.before)
+        self.ask_to_boot(hints=self.group)
+        dead.wait_until_reached()
+        other = self.make_group('anti-affinity')
+        self.assertEqual('ACTIVE', self.boot(hints=other)['status'])
+        self.assertEqual('ACTIVE', self.boot()['status'])
+
+        interleave.expire_leases('group:')
+        interleave.expire_leases('claim:')
+        self.assertEqual('ACTIVE', self.boot(hints=self.group)['status'])
+        dead.open()  # It had only stalled, and now writes its claim.
+
+        self.assertEqual({'ACTIVE': 3, 'ERROR': 1}, self.statuses())
+        self.assert_ledger_matches_servers()
+
+
+class Moves(GroupTestCase):
+    def setUp(self):
+        super().setUp()
+        self.group = self.make_group('anti-affinity')
+        self.members = [
+            self.boot(hints=self.group, host=host) for host in self.hosts[:2]
+        ]
+
+    def assert_one_gets_the_free_host(self, *works):
+        self.wire.on(faults.is_search, self.meeting(len(works)).after)
+        interleave.at_once(*works)
+        hosts = [server[HOST] for server in self.all_settled()]
+        self.assertEqual(1, hosts.count('host2'))
+
+    def acting(self, number, action, arguments=None):
+        return lambda: self.act(self.members[number], action, arguments)
+
+    @base.race
+    def test_two_evacuations(self):
+        for host in self.hosts[:2]:
+            self.set_service(host, forced_down=True)
+        self.assert_one_gets_the_free_host(
+            self.acting(0, 'evacuate', {}), self.acting(1, 'evacuate', {})
+        )
+
+    @base.race
+    def test_a_cold_migration_a_live_migration_and_a_boot(self):
+        self.set_service('host1', status='disabled')
+        live = {'host': None, 'block_migration': 'auto'}
+        self.assert_one_gets_the_free_host(
+            self.acting(0, 'migrate'),
+            self.acting(1, 'os-migrateLive', live),
+            lambda: self.ask_to_boot(hints=self.group),
+        )
+
+    @base.race
+    def test_two_unshelves(self):
+        for member, host in zip(self.members, self.hosts):
+            self._shelve_server(member)
+            self.settled(member)
+            self.set_service(host, status='disabled')
+        self.assert_one_gets_the_free_host(
+            self.acting(0, 'unshelve'), self.acting(1, 'unshelve')
+        )

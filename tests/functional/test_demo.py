@@ -1,0 +1,48 @@
+"""nova-saferaces demo, whole, as a user runs it."""
+
+import os
+import re
+import subprocess
+import sysconfig
+
+import fixtures
+import testtools
+
+COMMAND = os.path.join(sysconfig.get_path('scripts'), 'nova-saferaces')
+
+
+class DemoTest(testtools.TestCase):
+    def test_stock_goes_wrong_and_protected_does_not(self):
+        elsewhere = self.useFixture(fixtures.TempDir()).path
+        done = subprocess.run(
+            [COMMAND, 'demo'],
+            cwd=elsewhere,
+            # A user's settings must not protect the stock half.
+            env={
+                **os.environ,
+                'OS_DEFAULT__CONFIG_SOURCE': 'saferaces',
+                'OS_SAFERACES__DRIVER': 'saferaces',
+                'TMPDIR': elsewhere,
+            },
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        shown = done.stderr + done.stdout
+        self.assertEqual(0, done.returncode, shown)
+        rows = re.findall(
+            r'^\| \d \| (.+?) +\| (\w+) +\| (\w+) +\|$', done.stdout, re.M
+        )
+        self.assertEqual(
+            [
+                ('bug 1747622', 'WRONG', 'ok'),
+                ('mailing list, 2024', 'WRONG', 'ok'),
+                ('bug 1795992', 'WRONG', 'ok'),
+                ('bug 1671648', 'ok', 'ok'),
+                ('bug 1671648', 'WRONG', 'ok'),
+                ('bug 1739323', 'ok', 'ok'),
+            ],
+            rows,
+            shown,
+        )
+        self.assertEqual([], os.listdir(elsewhere))
