@@ -192,6 +192,39 @@ SETTINGS = [
         help='Seconds between looks for claims that landed late and for '
         'aggregate changes that did not reach placement.',
     ),
+    cfg.StrOpt(
+        'periodic_audit',
+        default='report',
+        choices=[
+            ('off', 'Never audit.'),
+            ('report', 'Log what the audit finds.'),
+            ('repair', 'Also mend what is provable.'),
+        ],
+        help='What one scheduler at a time does every audit_interval.',
+    ),
+    cfg.IntOpt(
+        'audit_interval',
+        default=3600,
+        min=1,
+        help='Seconds from the end of one periodic audit to the next.',
+    ),
+    cfg.IntOpt(
+        'audit_grace',
+        default=3600,
+        min=0,
+        help='Seconds for which audit and repair leave a recently changed '
+        'server, migration or allocation alone.',
+    ),
+    cfg.PortOpt(
+        'metrics_port',
+        default=0,
+        help='Port on which to serve Prometheus metrics; 0 for none.',
+    ),
+    cfg.HostAddressOpt(
+        'metrics_listen',
+        default='127.0.0.1',
+        help='Address on which to serve metrics.',
+    ),
 ]
 
 OPTIONS = [
