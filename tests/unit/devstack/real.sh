@@ -3,7 +3,8 @@
 # shellcheck disable=SC1090,SC1091,SC2034  # DevStack is not in this tree.
 
 source "$TOP_DIR/functions"
-extract_localrc_section "$TOP_DIR/local.conf" "$TOP_DIR/localrc" "$TOP_DIR/.localrc.auto"
+extract_localrc_section "$TOP_DIR/local.conf" "$TOP_DIR/localrc" \
+    "$TOP_DIR/.localrc.auto"
 source "$TOP_DIR/stackrc"
 for library in database rpc_backend apache tls keystone nova placement; do
     source "$TOP_DIR/lib/$library"

@@ -23,7 +23,7 @@ function warn {
 }
 
 function die {
-    echo "[ERROR] $2" >&2
+    echo "[ERROR] ${*:2}" >&2
     exit 1
 }
 
