@@ -9,6 +9,8 @@ import sys
 from cliff import app
 from cliff import commandmanager
 
+from nova_saferaces.cmd import base
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     shell = app.App(
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         ),
         deferred_help=True,
     )
+    # nova-manage takes them before the subcommand.
+    base.add_config_options(shell.parser)
     arguments = list(sys.argv[1:] if argv is None else argv)
     # With no arguments cliff would open an interactive prompt.
     return shell.run(arguments or ['--help'])

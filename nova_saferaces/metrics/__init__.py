@@ -1,0 +1,76 @@
+"""Records metrics. Until `start` turns them on, every call does nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+import contextlib
+import importlib.util
+import time
+from typing import Any
+
+from oslo_config import cfg
+
+CONF = cfg.CONF
+
+CONFLICT = 'conflict'
+DUPLICATE_ABSORBED = 'duplicate_absorbed'
+STALE_VIEW_CORRECTED = 'stale_view_corrected'
+EVENTS = (CONFLICT, DUPLICATE_ABSORBED, STALE_VIEW_CORRECTED)
+
+_NOTHING = contextlib.nullcontext()
+_recorder: Any = None
+
+
+def phase(name: str) -> contextlib.AbstractContextManager[None]:
+    """Time a block, however it ends."""
+    return _Timer(name) if _recorder else _NOTHING
+
+
+def count(event: str, amount: int = 1) -> None:
+    """`event` is one of EVENTS."""
+    if _recorder and amount:
+        _recorder.record('events', event, amount)
+
+
+def lease_waited(kind: str, seconds: float) -> None:
+    """`kind` is a lease's name; what follows a colon in it is dropped."""
+    if _recorder:
+        _recorder.record('lease_waits', kind.partition(':')[0], seconds)
+
+
+def set_findings(counts_by_kind: Mapping[str, int]) -> None:
+    """Replace the last audit's findings. Give 0 for a kind with none."""
+    if _recorder:
+        _recorder.record('findings', '', (time.time(), dict(counts_by_kind)))
+
+
+def problem() -> str | None:
+    """Why the metrics that nova.conf asks for cannot be served, if so."""
+    if CONF.saferaces.metrics_port and not importlib.util.find_spec(
+        'prometheus_client'
+    ):
+        return (
+            '[saferaces] metrics_port needs prometheus-client; install '
+            "'nova-saferaces[metrics]'"
+        )
+    return None
+
+
+def start(service: str) -> None:
+    """Turn metrics on in this process and its forks, if nova.conf says so."""
+    global _recorder
+    if CONF.saferaces.metrics_port and not _recorder:
+        from nova_saferaces.metrics import recorder
+
+        _recorder = recorder.Recorder(service)
+
+
+class _Timer:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._began = time.monotonic()
+
+    def __exit__(self, *error: Any) -> None:
+        _recorder.record('phases', self._name, time.monotonic() - self._began)
