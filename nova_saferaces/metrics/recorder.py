@@ -1,0 +1,107 @@
+"""Takes a process's measurements, and hands them on once a second."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import pathlib
+import socket
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import metrics
+from nova_saferaces import native
+from nova_saferaces.metrics import endpoint
+from nova_saferaces.metrics import totals
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+_PAUSE = 1
+_AUDITS_MISSED = 3
+
+
+class Recorder:
+    def __init__(self, service: str) -> None:
+        options = CONF.saferaces
+        host, port = options.metrics_listen, options.metrics_port
+        self._service = service
+        # By machine, since state_path may be shared storage.
+        self._directory = pathlib.Path(
+            CONF.state_path,
+            'saferaces-metrics',
+            f'{socket.gethostname()}-{host}-{port}',
+        )
+        self._file = totals.File(self._directory / 'totals.json')
+        self._endpoint = endpoint.Endpoint(
+            host,
+            port,
+            self._directory / 'port.lock',
+            endpoint.Collector(
+                self._file, _AUDITS_MISSED * options.audit_interval
+            ),
+        )
+        self._where = f'port {port} of {host}'
+        self._queues: dict[int, collections.deque[Any]] = {}
+        # Native threads leave these for a request's thread to log.
+        self._troubles: dict[str, Exception] = {}
+        self._told: set[str] = set()
+        self._take_port()
+        # A counter must be seen at zero for its first rise to count.
+        self.record('events', metrics.CONFLICT, 0)
+
+    def record(self, family: str, label: str, value: Any) -> None:
+        queue = self._queues.get(os.getpid())
+        if queue is None:
+            queue = self._start_in_this_process()
+        queue.append((family, label, value))
+        if len(self._troubles) > len(self._told):
+            self._tell_troubles()
+
+    def _start_in_this_process(self) -> collections.deque[Any]:
+        # No lock, which a fork could copy while it is held.
+        new: collections.deque[Any] = collections.deque()
+        queue = self._queues.setdefault(os.getpid(), new)
+        if queue is new:
+            native.repeat(functools.partial(self._save, queue, {}), _PAUSE)
+            native.repeat(self._serve, _PAUSE)
+        return queue
+
+    def _save(
+        self, queue: collections.deque[Any], unsaved: totals.Totals
+    ) -> None:
+        try:
+            for _ in range(len(queue)):
+                totals.note(unsaved, self._service, *queue.popleft())
+            if unsaved:
+                self._directory.mkdir(parents=True, exist_ok=True)
+                self._file.add(unsaved)
+                unsaved.clear()
+        except BlockingIOError:
+            pass  # Another process is saving; ours keep until next time.
+        except Exception as error:
+            self._troubles[f'save metrics in {self._directory}'] = error
+
+    def _take_port(self) -> bool:
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            return self._endpoint.take_port()
+        except OSError as error:
+            self._troubles[f'serve metrics on {self._where}'] = error
+            return False
+
+    def _serve(self) -> None:
+        try:
+            if self._take_port():
+                self._endpoint.serve()
+        except Exception as error:
+            self._troubles[f'serve metrics on {self._where}'] = error
+
+    def _tell_troubles(self) -> None:
+        for what, error in self._troubles.copy().items():
+            if what not in self._told:
+                self._told.add(what)
+                LOG.warning('Cannot %s, and keeps trying: %s', what, error)
