@@ -7,10 +7,14 @@ it or take in its place; a trailing `...` allows more after those.
 from __future__ import annotations
 
 import importlib
+from importlib import metadata
 import inspect
 from typing import Any
 
+NEWEST_TESTED = 34
+
 _EVERYWHERE = """
+nova.baserpc:BaseRPCAPI.ping(self, context, arg)
 nova.db.api.api:context_manager
 nova.db.api.api:get_engine()
 nova.db.api.models:CellMapping.uuid
@@ -150,6 +154,11 @@ nova.weights:normalize(weight_list, minval, maxval)
 """
 
 _BY_SERVICE = {'api': _API, 'conductor': _CONDUCTOR, 'scheduler': _SCHEDULER}
+
+
+def is_newer_than_tested() -> bool:
+    major = metadata.version('nova').partition('.')[0]
+    return major.isdigit() and int(major) > NEWEST_TESTED
 
 
 def differences(service: str) -> list[str]:

@@ -8,7 +8,6 @@ differs gets a message and not a traceback.
 from __future__ import annotations
 
 from importlib import metadata
-import sys
 from typing import Any, NoReturn
 
 from oslo_config import cfg
@@ -17,6 +16,7 @@ from oslo_utils import importutils
 from stevedore import named
 
 from nova_saferaces import conf
+from nova_saferaces import metrics
 from nova_saferaces import plugin
 from nova_saferaces import seams
 
@@ -24,11 +24,28 @@ CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
 
+class Refusal(SystemExit):
+    """Stops a service. The commands catch it, to report its cause."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f'nova-saferaces: refusing to start: {cause}')
+        self.cause = cause
+
+
 def scheduler_manager(*args: Any, **kwargs: Any) -> Any:
     _check('scheduler')
+    from nova_saferaces.scheduler import manager
+
+    classes = scheduler_classes()
+    _require_tables()
+    _log_protections('scheduler')
+    return manager.SchedulerManager(*classes, *args, **kwargs)
+
+
+def scheduler_classes() -> tuple[type, type]:
+    """The driver and the host manager that nova.conf names."""
     from nova_saferaces.scheduler import driver
     from nova_saferaces.scheduler import host_manager
-    from nova_saferaces.scheduler import manager
 
     driver_class = _load(
         'nova.scheduler.driver', 'scheduler_driver', driver.Driver
@@ -36,11 +53,7 @@ def scheduler_manager(*args: Any, **kwargs: Any) -> Any:
     host_manager_class = _load(
         'nova.scheduler.host_manager', 'host_manager', host_manager.HostManager
     )
-    _require_tables()
-    _log_protections('scheduler')
-    return manager.SchedulerManager(
-        driver_class, host_manager_class, *args, **kwargs
-    )
+    return driver_class, host_manager_class
 
 
 def conductor_manager(*args: Any, **kwargs: Any) -> Any:
@@ -76,23 +89,26 @@ def _protect_api(patch: plugin.Patch) -> None:
     if compute_api.AggregateAPI.__module__.startswith('nova_saferaces'):
         return  # /v2 and /v2.1 each build a router.
     _check('api')
+    from nova_saferaces import roster
     from nova_saferaces.api import aggregates
     from nova_saferaces.api import quota
 
     _require_tables()
     patch(compute_api, 'AggregateAPI', aggregates.AggregateAPI)
     quota.install(patch)
+    roster.announce_api()
+    metrics.start('api')
     _log_protections('api')
 
 
 def _refuse(cause: str) -> NoReturn:
-    message = f'nova-saferaces: refusing to start: {cause}'
+    refusal = Refusal(cause)
     if CONF.log_file or CONF.log_dir or CONF.use_syslog or CONF.use_journal:
-        LOG.error('%s', message)
-    sys.exit(message)
+        LOG.error('%s', refusal)
+    raise refusal
 
 
-def _check(service: str) -> None:
+def check_settings() -> None:
     if plugin.wrong_driver is not None:
         _refuse(
             f'config_source lists saferaces, so [saferaces] driver must be '
@@ -108,11 +124,24 @@ def _check(service: str) -> None:
             _refuse(f'[saferaces] {option.name} needs a value')
     if CONF.saferaces.lease_max_hold < CONF.saferaces.lease_term:
         _refuse('[saferaces] lease_max_hold is less than lease_term')
+    if problem := metrics.problem():
+        _refuse(problem)
+
+
+def _check(service: str) -> None:
+    check_settings()
     differences = seams.differences(service)
     if differences:
         _refuse(
             f'the internals of Nova {metadata.version("nova")} differ from '
             f'what this release overrides: {"; ".join(differences)}'
+        )
+    if seams.is_newer_than_tested():
+        LOG.warning(
+            'nova-saferaces is tested up to Nova %d. The internals that it '
+            'relies on still match in Nova %s, so it starts.',
+            seams.NEWEST_TESTED,
+            metadata.version('nova'),
         )
 
 

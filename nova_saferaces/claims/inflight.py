@@ -24,13 +24,15 @@ class InFlight:
     is then counted twice for a moment, and never missed.
     """
 
-    def __init__(self, context: Any, look_back: float = 0) -> None:
+    def __init__(
+        self, context: Any, look_back: float = 0, tidy: bool = True
+    ) -> None:
         """`look_back` is the age of the oldest candidates it will serve."""
         self._context = context
         self._horizon = time.monotonic() - look_back - _COMMIT_LAG
         #: Every entry that is open or newer than the horizon.
         self.recent = self._read()
-        self.entries = retire_finished(context, self.recent)
+        self.entries = retire_finished(context, self.recent, tidy)
         self._over = _ids(self.recent) - _ids(self.entries)
         self._claimed = [
             entry for entry in self.entries if entry.state == journal.CLAIMED
@@ -71,7 +73,7 @@ class InFlight:
 
 
 def retire_finished(
-    context: Any, entries: Iterable[journal.Entry]
+    context: Any, entries: Iterable[journal.Entry], tidy: bool = True
 ) -> list[journal.Entry]:
     """Return the entries still in flight, and spare others the rest."""
     entries = [
@@ -98,8 +100,9 @@ def retire_finished(
             flying.append(entry)
         else:
             settled.append(entry)
-    journal.set_state(settled, journal.SETTLED)
-    journal.set_state(buried, journal.ABANDONED)
+    if tidy:
+        journal.set_state(settled, journal.SETTLED)
+        journal.set_state(buried, journal.ABANDONED)
     return flying
 
 

@@ -14,6 +14,7 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
 from nova_saferaces import conf
+from nova_saferaces import metrics
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import servers
@@ -226,11 +227,15 @@ def _delivery(instance_uuids: Sequence[str]) -> Iterator[bool]:
     # cannot be run twice.
     lease = leases.Lease(f'build:{min(instance_uuids)}', term=_A_DAY)
     if not lease.try_acquire():
+        metrics.count(metrics.DUPLICATE_ABSORBED)
         yield False
         return
     try:
         found = servers.look_up_mappings(instance_uuids).values()
-        yield not any(server.cell_uuid for server in found)
+        is_repeat = any(server.cell_uuid for server in found)
+        if is_repeat:
+            metrics.count(metrics.DUPLICATE_ABSORBED)
+        yield not is_repeat
     finally:
         lease.release()
 

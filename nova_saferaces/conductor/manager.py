@@ -7,6 +7,8 @@ from typing import Any
 from nova.conductor import manager
 from oslo_service import periodic_task
 
+from nova_saferaces import metrics
+from nova_saferaces import roster
 from nova_saferaces import sweep
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import dispatch
@@ -35,6 +37,11 @@ class ConductorManager(manager.ConductorManager):
         self.compute_task_mgr = ComputeTaskManager()
         self.additional_endpoints.append(self.compute_task_mgr)
         self._sweeper = sweep.Sweeper()
+
+    def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
+        super().pre_start_hook(*args, **kwargs)
+        roster.answer_pings(self)
+        metrics.start('conductor')
 
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
     def _sweep(self, context: Any) -> None:

@@ -23,6 +23,7 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 import sqlalchemy as sa
 
+from nova_saferaces import metrics
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import LEASES
 
@@ -109,7 +110,11 @@ def hold(
 ) -> Iterator[Lease]:
     """Take a lease and renew it for the length of the block."""
     lease = Lease(name, note)
-    _acquire(lease, CONF.saferaces.lease_wait if wait is None else wait)
+    began = time.monotonic()
+    try:
+        _acquire(lease, CONF.saferaces.lease_wait if wait is None else wait)
+    finally:
+        metrics.lease_waited(name, time.monotonic() - began)
     done = threading.Event()
     try:
         threading.Thread(

@@ -11,6 +11,7 @@ from nova import objects
 from nova.db.api import models
 import sqlalchemy as sa
 
+from nova_saferaces import metrics
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import MIRRORS
 
@@ -56,6 +57,8 @@ class Watcher:
         # each caller gets a view that it checked itself.
         known = self._view
         self._view = view = engine.read(lambda conn: _verified(conn, known))
+        if view is not known and known.rows is not None:
+            metrics.count(metrics.STALE_VIEW_CORRECTED)
         return view
 
 

@@ -34,6 +34,8 @@ class Attempt:
     #: The spec as last changed by choosing, for the closing notification.
     spec: Any = None
     has_notified: bool = False
+    #: Observing for `explain`, which must write nothing.
+    is_dry_run: bool = False
     number: int = 0
     #: Read every server's allocations, not only those the journal knows.
     thorough: bool = False

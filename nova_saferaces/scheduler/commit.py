@@ -9,6 +9,7 @@ import uuid
 
 from nova import objects
 
+from nova_saferaces import metrics
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
@@ -82,12 +83,14 @@ def claim(
             request.context, changes, request.owner, attempt.check_leases
         )
     except allocations.Refused as refusal:
+        metrics.count(metrics.CONFLICT)
         journal.remove(entries)
         attempt.note_refusal(
             str(refusal), (p for entry in entries for p in entry.facts.claim)
         )
         raise outcomes.StartOver(f'placement refused: {refusal}') from None
     except allocations.Changed:
+        metrics.count(metrics.CONFLICT)
         journal.remove(entries)
         attempt.thorough = True
         raise outcomes.StartOver('a server holds allocations') from None
@@ -103,6 +106,7 @@ def check_group(
     for host, node in {(e.facts.host, e.facts.node_uuid) for e in entries}:
         rivals |= members.rivals_on(str(host), str(node))
     if rivals:
+        metrics.count(metrics.CONFLICT)
         undo(attempt, entries)
         attempt.suspects |= rivals
         raise outcomes.StartOver(f'group members {sorted(rivals)} came first')

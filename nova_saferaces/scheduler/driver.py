@@ -15,6 +15,7 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
 from nova_saferaces import conf
+from nova_saferaces import metrics
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
@@ -72,7 +73,7 @@ class Driver:
             requests.Request(context, spec, instance_uuids),
             CONF.scheduler.max_attempts - 1 if return_alternates else 0,
         )
-        with _as_no_valid_host(attempt.request):
+        with metrics.phase('total'), _as_no_valid_host(attempt.request):
             answer = self._until_settled(attempt)
         self._notify_start(attempt, spec)
         self.manager._notify(context, attempt.spec, 'end')
@@ -80,21 +81,27 @@ class Driver:
 
     def _schedule(self, attempt: attempts.Attempt) -> Answer:
         """One attempt, under its leases. Any phase may raise StartOver."""
-        standings = self._recall(attempt)
+        with metrics.phase('recall'):
+            standings = self._recall(attempt)
         unplaced = {
             uuid: standing
             for uuid, standing in standings.items()
             if not standing.entry and not standing.holds_unrecorded_build_claim
         }
         if unplaced:
-            snapshot = self._observe(attempt, unplaced)
-            entries = self._decide(attempt, unplaced, snapshot)
-            commit.claim(attempt, unplaced, entries)
-            if snapshot.members:
-                commit.check_group(attempt, snapshot.members, entries)
-            commit.confirm(attempt, entries)
+            with metrics.phase('observe'):
+                snapshot = self._observe(attempt, unplaced)
+            with metrics.phase('decide'):
+                entries = self._decide(attempt, unplaced, snapshot)
+            with metrics.phase('commit'):
+                commit.claim(attempt, unplaced, entries)
+                if snapshot.members:
+                    commit.check_group(attempt, snapshot.members, entries)
+                commit.confirm(attempt, entries)
             for entry in entries:
                 standings[entry.instance_uuid].entry = entry
+        elif not attempt.has_notified:  # Or the claims are our own.
+            metrics.count(metrics.DUPLICATE_ABSORBED)
         return self._answer(attempt, standings)
 
     def _until_settled(self, attempt: attempts.Attempt) -> Answer:
@@ -142,7 +149,9 @@ class Driver:
         max_age = 0 if attempt.number else reuse.window(len(unplaced))
         in_flight = members = None
         if group or conf.is_on('count_claims_in_flight'):
-            in_flight = inflight.InFlight(context, reuse.window(1))
+            in_flight = inflight.InFlight(
+                context, reuse.window(1), tidy=not attempt.is_dry_run
+            )
         if group and in_flight:
             members = groups.Members(
                 context, group, unplaced, in_flight.entries, attempt.suspects
@@ -204,6 +213,7 @@ class Driver:
             attempt.request.context, snapshot.candidates, chosen
         ):
             journal.remove(entries)
+            metrics.count(metrics.STALE_VIEW_CORRECTED)
             raise outcomes.StartOver('reused candidates are out of date')
         return entries
 
@@ -236,6 +246,7 @@ class Driver:
                 ):
                     return choices, entries
                 journal.remove(entries)
+                metrics.count(metrics.CONFLICT)
                 time.sleep(random.uniform(0, 0.02))
 
     def _choose(

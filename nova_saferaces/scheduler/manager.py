@@ -14,6 +14,8 @@ from oslo_serialization import jsonutils
 from oslo_service import periodic_task
 
 from nova_saferaces import conf
+from nova_saferaces import metrics
+from nova_saferaces import roster
 from nova_saferaces import sweep
 from nova_saferaces.scheduler import topic
 
@@ -93,6 +95,8 @@ class SchedulerManager(manager.SchedulerManager):
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
         self.host_manager.start()
+        roster.answer_pings(self)
+        metrics.start('scheduler')
 
     def post_start_hook(self) -> None:
         super().post_start_hook()
