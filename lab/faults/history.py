@@ -23,7 +23,8 @@ class Operation:
     progressed: float = 0.0
     outcome: str = UNFINISHED
     status: int | None = None
-    request_id: str = ''
+    # Of each request for it that got an answer.
+    request_ids: list[str] = dataclasses.field(default_factory=list)
     reason: str = ''
     # Where the server ran afterwards, or the host that was added or removed.
     host: str | None = None
@@ -58,6 +59,8 @@ class FailedCall:
     caller: str
     request: str
     uuids: list[str]
+    # Of the API request on whose behalf it was made.
+    request_id: str = ''
 
 
 @dataclasses.dataclass

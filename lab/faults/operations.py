@@ -15,6 +15,8 @@ from lab.faults.snapshot import Server
 from lab.faults.watcher import Watcher
 
 API_TIMEOUT = 90
+DELETE_ATTEMPTS = 10
+DELETE_PAUSE = 3
 
 # An action's request body, and the state in which it should leave a server.
 ACTIONS: dict[str, tuple[dict[str, Any], str]] = {
@@ -70,18 +72,18 @@ class Operations:
             self._follow(boots, 'active')
             return
         for op in boots:
-            self._send(op, client, 'DELETE', f'/servers/{op.server}', None)
+            self._delete(op, client)
         self._follow(boots, None)
 
     def act(self, kind: str, server: Server) -> None:
         op = self._begin(kind, server=server.uuid)
-        path = f'/servers/{server.uuid}'
         if kind == 'delete':
-            self._send(op, self._admin, 'DELETE', path, None)
+            self._delete(op, self._admin)
             self._follow([op], None, server.fault_id)
             return
         body, goal = ACTIONS[kind]
-        self._send(op, self._admin, 'POST', f'{path}/action', body)
+        path = f'/servers/{server.uuid}/action'
+        self._send(op, self._admin, 'POST', path, body)
         self._follow([op], goal, server.fault_id)
         stayed = kind == 'live-migrate' and op.host == server.host
         if stayed and op.outcome == hist.SUCCEEDED:
@@ -95,6 +97,15 @@ class Operations:
         path = f'/os-aggregates/{number}/action'
         self._send(op, self._admin, 'POST', path, body)
         self._end(op, hist.SUCCEEDED if op.status == 200 else hist.REJECTED)
+
+    def _delete(self, op: Operation, client: adapter.Adapter) -> None:
+        """Ask again if the API reports a failure, as any client would."""
+        for _ in range(DELETE_ATTEMPTS):
+            op.status = None
+            self._send(op, client, 'DELETE', f'/servers/{op.server}', None)
+            if op.status in (204, 404):
+                return
+            time.sleep(DELETE_PAUSE)
 
     def _begin(self, kind: str, **fields: Any) -> Operation:
         op = Operation(kind, time.time(), **fields)
@@ -125,7 +136,9 @@ class Operations:
             op.reason = type(error).__name__
             return
         op.status = response.status_code
-        op.request_id = response.headers.get('X-OpenStack-Request-Id', '')
+        if request_id := response.headers.get('X-OpenStack-Request-Id'):
+            # A new list: the servers of one request share the old one.
+            op.request_ids = [*op.request_ids, request_id]
         if not response.ok:
             op.reason = response.text[:300]
 

@@ -68,7 +68,13 @@ class PlacementProxy:
         if reply is None or reply[0] >= 500:
             uuids = UUID.findall(path + body.decode(errors='replace'))
             self._history.failed_calls.append(
-                FailedCall(time.time(), caller, f'{method} {path}', uuids)
+                FailedCall(
+                    time.time(),
+                    caller,
+                    f'{method} {path}',
+                    uuids,
+                    headers.get('X-OpenStack-Request-Id', ''),
+                )
             )
         return reply
 

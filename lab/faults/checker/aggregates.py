@@ -60,7 +60,7 @@ def no_host_was_in_two_zones(history: hist.History) -> Iterator[Finding]:
                 yield Finding(
                     finding.ZONES,
                     f'{one.aggregate} and {other.aggregate} both accepted '
-                    f'{one.host} ({one.request_id}, {other.request_id})',
+                    f'{one.host} {one.request_ids + other.request_ids}',
                     during=(start, end),
                 )
 

@@ -10,6 +10,9 @@ from lab.faults.snapshot import MOVING
 from lab.faults.snapshot import Server
 from lab.faults.snapshot import Snapshot
 
+# How a conductor words the end of a build that it will send to no host.
+_GIVEN_UP = ('No valid host', 'Exceeded maximum number of retries', 'Quota')
+
 
 def servers_hold_their_own(snapshot: Snapshot) -> Iterator[Finding]:
     for server in snapshot.servers:
@@ -47,7 +50,10 @@ def _check_server(snapshot: Snapshot, server: Server) -> Iterator[Finding]:
             rule = finding.DOUBLED if doubled else finding.HOLDS_OWN
             yield Finding(rule, state, server.uuid)
     elif held:
-        rule = finding.NEVER_BUILT if server.buried else finding.LEFT_BEHIND
+        given_up = server.buried or (
+            server.vm_state == 'error' and server.fault.startswith(_GIVEN_UP)
+        )
+        rule = finding.NEVER_BUILT if given_up else finding.LEFT_BEHIND
         yield Finding(rule, state, server.uuid)
 
 

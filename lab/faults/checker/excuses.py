@@ -47,15 +47,11 @@ def needs_audit(found: Finding, history: hist.History) -> str | None:
     if end is None:
         end = max(last.started, last.progressed) + LONGEST_SILENCE
 
-    if found.rule in DRIFT | {finding.FINISHES}:
-        uuids = {last.server, *last.migrations}
-        for call in history.failed_calls:
-            if (
-                call.caller == 'compute'
-                and call.at >= last.started
-                and uuids.intersection(call.uuids)
-            ):
-                return f'placement failed a compute during {last.kind}'
+    if found.rule in DRIFT | {finding.FINISHES} and any(
+        call.caller == 'compute' and _is_part_of(call, last)
+        for call in history.failed_calls
+    ):
+        return f'placement failed a compute during {last.kind}'
 
     if last.ended is not None and last.reason.startswith('No valid host'):
         # A conductor lived to wind it up, so nothing cut it short.
@@ -68,6 +64,17 @@ def needs_audit(found: Finding, history: hist.History) -> str | None:
         ):
             return f'{fault.kind} {fault.role} during {last.kind}'
     return None
+
+
+def _is_part_of(call: hist.FailedCall, op: hist.Operation) -> bool:
+    """A host also reads a server's allocation while it works on others."""
+    if call.at < op.started:
+        return False
+    names_it = bool({op.server, *op.migrations}.intersection(call.uuids))
+    if not op.request_ids:
+        return names_it and not call.request.startswith('GET')
+    # The servers of a multi-create share its request ID.
+    return call.request_id in op.request_ids and (op.count == 1 or names_it)
 
 
 def is_stock_race(found: Finding, history: hist.History) -> bool:

@@ -280,12 +280,13 @@ def kill(role, at):
     return Fault('kill', at, at + 2, role)
 
 
-def failed_call(caller='compute', uuid='s', at=101):
-    return FailedCall(at, caller, 'PUT /allocations', [uuid])
+def failed_call(caller='compute', uuid='s', at=101, method='PUT', request=''):
+    return FailedCall(at, caller, f'{method} /allocations', [uuid], request)
 
 
 HUNG = (STUCK, op('boot', 100, None, outcome='unfinished', progressed=101))
 LEAK = (holds('a'), op('delete', 100, 105, migrations=['m']))
+ANSWERED = op('boot', 100, None, request_ids=['r'])
 STOCK, MIXED, PROTECTED = (
     Phase(0, 'stock'),
     Phase(0, 'mixed'),
@@ -338,6 +339,32 @@ class CountedApartTest(testtools.TestCase):
             'violations',
             *LEAK,
             failed_call(uuid='t'),
+        ),
+        compute_only_read_it=('violations', *LEAK, failed_call(method='GET')),
+        compute_was_failed_within_its_request=(
+            'for_audit',
+            STUCK,
+            ANSWERED,
+            failed_call(uuid='provider', request='r'),
+        ),
+        compute_was_failed_within_another_request=(
+            'violations',
+            STUCK,
+            ANSWERED,
+            failed_call(request='other'),
+        ),
+        compute_was_failed_for_its_sibling=(
+            'violations',
+            STUCK,
+            op('boot', 100, None, request_ids=['r'], count=2),
+            failed_call(uuid='t', request='r'),
+        ),
+        nothing_excuses_a_build_that_a_conductor_gave_up=(
+            'violations',
+            server('error', None, fault='No valid host was found.'),
+            holds('a'),
+            op('boot', 100, 105),
+            failed_call(),
         ),
         conductor_was_failed=('violations', *LEAK, failed_call('conductor')),
         a_refused_move_was_not_cut_short=(

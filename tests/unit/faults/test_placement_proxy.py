@@ -45,7 +45,7 @@ class PlacementProxyTest(testtools.TestCase):
                 method,
                 self.url,
                 data=b'x',
-                headers={'X-Test': '1'},
+                headers={'X-Test': '1', 'X-OpenStack-Request-Id': 'req-1'},
                 timeout=timeout,
             )
 
@@ -66,7 +66,8 @@ class PlacementProxyTest(testtools.TestCase):
         self.assertEqual([], self.seen)
         [failed] = self.history.failed_calls
         self.assertEqual(
-            ('compute', [CONSUMER]), (failed.caller, failed.uuids)
+            ('compute', [CONSUMER], 'req-1'),
+            (failed.caller, failed.uuids, failed.request_id),
         )
 
     def test_drops_the_reply_of_a_write_after_it_is_made(self):
