@@ -7,16 +7,17 @@ finish a change that a crash or an outage cut short.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 import uuid
 
-from nova import context as nova_context
 from nova import exception
 from nova import objects
 from oslo_log import log as logging
 import sqlalchemy as sa
 
 from nova_saferaces import placement
+from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db.tables import MIRRORS
@@ -29,6 +30,10 @@ LEASE = 'aggregates'
 # A write that timed out may still be running in placement, so a sweep that
 # finds all well this soon after the change looks again next time.
 _DOUBT = 120
+
+
+class CellDown(Exception):
+    """A cell that may have the host's nodes did not answer."""
 
 
 def owe(aggregate_uuid: str, host: str) -> str:
@@ -54,15 +59,23 @@ def forget(note: str) -> None:
     engine.change(MIRRORS.delete().where(MIRRORS.c.id == note))
 
 
-def copy_membership(context: Any, aggregate_uuid: str, host: str) -> None:
+def copy_membership(
+    context: Any,
+    aggregate_uuid: str,
+    host: str,
+    node_names: Sequence[str] | None = None,
+) -> None:
     """Make placement agree with Nova on every node of `host`."""
+    if node_names is None:
+        node_names = _node_names(context, host)
     try:
         hosts = objects.Aggregate.get_by_uuid(context, aggregate_uuid).hosts
     except exception.AggregateNotFound:
         hosts = []
-    is_member = host in hosts
+    # MySQL ignores case, and has found the nodes of HOST1 under host1.
+    is_member = host.lower() in {member.lower() for member in hosts}
     client = placement.Client()
-    for node_name in _node_names(context, host):
+    for node_name in node_names:
         try:
             if is_member:
                 client.aggregate_add_host(context, aggregate_uuid, node_name)
@@ -77,15 +90,21 @@ def copy_membership(context: Any, aggregate_uuid: str, host: str) -> None:
 def finish_interrupted(context: Any) -> None:
     age = (engine.Now() - MIRRORS.c.created_at).label('age')
     for note in engine.rows(sa.select(MIRRORS, age)):
-        with leases.hold(LEASE, wait=1) as lease:
-            still_owed = sa.select(MIRRORS.c.id).where(MIRRORS.c.id == note.id)
-            if not engine.rows(still_owed):
-                continue
-            try:
-                copy_membership(context, note.aggregate_uuid, note.host)
-            except exception.NovaException as error:
-                LOG.warning('Cannot mirror host %s: %s', note.host, error)
-                continue
+        try:
+            _finish(context, note)
+        except (exception.NovaException, CellDown) as error:
+            LOG.warning('Cannot mirror host %s: %r', note.host, error)
+
+
+def _finish(context: Any, note: Any) -> None:
+    # Before the lease, so that a cell that is down holds up nobody else.
+    node_names = _node_names(context, note.host)
+    with leases.hold(LEASE, wait=1) as lease:
+        still_owed = sa.select(MIRRORS.c.id).where(MIRRORS.c.id == note.id)
+        if engine.rows(still_owed):
+            copy_membership(
+                context, note.aggregate_uuid, note.host, node_names
+            )
             lease.check()
             if note.age > engine.milliseconds(_DOUBT):
                 forget(note.id)
@@ -96,13 +115,21 @@ def _node_names(context: Any, host: str) -> list[str]:
         cells = [objects.HostMapping.get_by_host(context, host).cell_mapping]
     except exception.HostMappingNotFound:
         cells = objects.CellMappingList.get_all(context)
-    for cell in cells:
-        with nova_context.target_cell(context, cell) as cell_context:
-            try:
-                nodes = objects.ComputeNodeList.get_all_by_host(
-                    cell_context, host
-                )
-            except exception.ComputeHostNotFound:
-                continue
-        return [node.hypervisor_hostname for node in nodes]
-    return []
+    wanted = {cell.uuid for cell in cells if not cell.is_cell0()}
+    nodes = servers.NODES
+    query = sa.select(nodes.c.hypervisor_hostname, nodes.c.host).where(
+        nodes.c.deleted == 0, nodes.c.host == host
+    )
+    answers = servers.ask_cells(
+        context, lambda _, conn: conn.execute(query).all(), wanted
+    )
+    names = [
+        row.hypervisor_hostname
+        for rows in answers.values()
+        for row in rows
+        # MySQL also ignores accents and trailing spaces.
+        if row.host.lower() == host.lower()
+    ]
+    if not names and wanted - answers.keys():
+        raise CellDown(', '.join(sorted(wanted - answers.keys())))
+    return names

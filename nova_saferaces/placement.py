@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 import copy
+import functools
 import os
 import time
 from typing import Any
@@ -101,5 +102,9 @@ def _adapter(timeout: float) -> Any:
         cert=template.cert,
         timeout=timeout,
         split_loggers=True,
+    )
+    # A write that the SDK sent twice would look refused when it has landed.
+    adapter.request = functools.partial(
+        adapter.request, connect_retries=0, status_code_retries=0
     )
     return adapter

@@ -30,8 +30,8 @@ _API_MODULES = (
 
 Patch = Callable[[Any, str, Any], None]
 
-#: What nova.conf has for `[saferaces] driver`, if that is not our name.
-wrong_driver: str | None = None
+#: Whether nova.conf lists our source but does not name our driver for it.
+driver_is_wrong = False
 
 
 class ConfigDriver(sources.ConfigurationSourceDriver):
@@ -39,12 +39,10 @@ class ConfigDriver(sources.ConfigurationSourceDriver):
         # oslo.config builds every driver as soon as any source is listed,
         # but only logs a source whose driver name it does not know. This is
         # the one chance to stop such a service from starting unprotected.
-        global wrong_driver
+        global driver_is_wrong
         if _is_nova(cfg.CONF) and NAME in cfg.CONF.config_source:
-            name = _configured_driver(cfg.CONF)
-            wrong_driver = None if name == NAME else name
-            if wrong_driver is not None:
-                _install_or_exit()
+            driver_is_wrong = True  # Until the source is opened.
+            _install_or_exit()
 
     def list_options_for_discovery(self) -> list[cfg.Opt]:
         return []
@@ -52,7 +50,9 @@ class ConfigDriver(sources.ConfigurationSourceDriver):
     def open_source_from_opt_group(
         self, conf: cfg.ConfigOpts, group_name: str
     ) -> Any:
+        global driver_is_wrong
         if _is_nova(conf):
+            driver_is_wrong = False
             _install_or_exit()
         # A source object would make CONF unpicklable.
         return None
@@ -81,18 +81,3 @@ def _install_or_exit() -> None:
 def _is_nova(conf: cfg.ConfigOpts) -> bool:
     # Nova 34 first parses its files with a private ConfigOpts.
     return conf is cfg.CONF and getattr(conf, 'project', None) == 'nova'
-
-
-def _configured_driver(conf: cfg.ConfigOpts) -> str:
-    # A second parse, since registering `driver` on `conf` would clash with
-    # oslo.config's own definition of it.
-    reader = cfg.ConfigOpts()
-    reader.register_opt(cfg.StrOpt('driver', default=''), group=NAME)
-    reader.set_override('config_source', [])
-    reader(
-        [f'--config-file={path}' for path in conf.config_file]
-        + [f'--config-dir={path}' for path in conf.config_dirs],
-        default_config_files=[],
-        default_config_dirs=[],
-    )
-    return str(reader[NAME].driver)

@@ -59,8 +59,10 @@ def scheduler_classes() -> tuple[type, type]:
 def conductor_manager(*args: Any, **kwargs: Any) -> Any:
     _check('conductor')
     from nova_saferaces.conductor import manager
+    from nova_saferaces.db import engine
 
-    # No _require_tables: a cell's conductor may not reach the API database.
+    if engine.is_configured():  # A cell's conductor may have no API database.
+        _require_tables()
     _log_protections('conductor')
     return manager.ConductorManager(*args, **kwargs)
 
@@ -109,10 +111,10 @@ def _refuse(cause: str) -> NoReturn:
 
 
 def check_settings() -> None:
-    if plugin.wrong_driver is not None:
+    if plugin.driver_is_wrong:
         _refuse(
-            f'config_source lists saferaces, so [saferaces] driver must be '
-            f"'saferaces', not {plugin.wrong_driver!r}"
+            'config_source lists saferaces, but the [saferaces] section '
+            'does not say "driver = saferaces"'
         )
     conf.register(CONF)
     for option in conf.OPTIONS:

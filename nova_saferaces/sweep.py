@@ -45,7 +45,7 @@ def run(context: Any) -> None:
     schema.ensure()
     try:
         with leases.hold('sweep', wait=0):
-            for step in (_release_dead, mirror.finish_interrupted, _purge):
+            for step in (_release_dead, mirror.finish_interrupted):
                 try:
                     step(context)
                 except (placement.Unavailable, leases.Lost) as error:
@@ -60,9 +60,11 @@ def _release_dead(context: Any) -> None:
     inflight.retire_finished(context, journal.open_or_newer_than(0))
     if conf.is_on('release_claims'):
         release.sweep(context)
+    # Last, so that an outage does not make us forget what is still owed.
+    _purge()
 
 
-def _purge(context: Any) -> None:
+def _purge() -> None:
     # A request's message expires after long_rpc_timeout; until then a
     # duplicate or a late claim can still come.
     keep = max(_HOUR, 2 * CONF.long_rpc_timeout)

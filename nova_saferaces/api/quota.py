@@ -6,7 +6,7 @@ that are admitted but not yet counted are added to the usage they see.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 import contextlib
 import functools
 import threading
@@ -106,41 +106,46 @@ class API(compute_api.API):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        provision = functools.partial(
-            super()._provision_instances,
-            context,
-            flavor,
-            min_count,
-            max_count,
-            base_options,
-            boot_meta,
-            security_groups,
-            block_device_mapping,
-            *args,
-            **kwargs,
-        )
+        stock = super()._provision_instances
+        options = dict(base_options)
+
+        def provision(at_least: int) -> Any:
+            base_options.update(options)  # Each try takes some out.
+            return stock(
+                context,
+                flavor,
+                at_least,
+                max_count,
+                base_options,
+                boot_meta,
+                security_groups,
+                block_device_mapping,
+                *args,
+                **kwargs,
+            )
+
         if not conf.is_on('admit_quota') or _has_no_quotas():
-            return provision()
+            return provision(min_count)
         schema.ensure()
         root = block_device_mapping and block_device_mapping.root_bdm()
-        wanted = unbuilt.of_flavor(
-            flavor, context.user_id, max_count, bool(root and root.is_volume)
+        is_bfv = bool(root and root.is_volume)
+        wanted = unbuilt.of_request(
+            flavor, boot_meta, context.user_id, max_count, is_bfv
         )
-        # Given a range, counting too much would admit too few.
-        is_range = min_count < max_count
-        exact = is_range
         deadline = time.monotonic() + CONF.saferaces.lease_wait
         try:
+            with contextlib.suppress(_Miscounted):
+                return _admit_if_all_fits(
+                    context, wanted, min_count, provision
+                )
             while True:
-                options = dict(base_options)
-                try:
-                    return _admit(context, wanted, exact, is_range, provision)
-                except _Miscounted:
-                    base_options.update(options)
-                if exact and time.monotonic() >= deadline:
+                with contextlib.suppress(_Miscounted):
+                    return _admit_exactly(
+                        context, wanted, min_count, provision
+                    )
+                if time.monotonic() >= deadline:
                     break
-                time.sleep(_RECOUNT_PAUSE if exact else 0)
-                exact = True
+                time.sleep(_RECOUNT_PAUSE)
         except (leases.Timeout, leases.Lost):
             pass
         except placement.Unavailable:
@@ -153,41 +158,68 @@ class API(compute_api.API):
         # Nova's first step after its checks, and the first that may be slow.
         admission = getattr(_current, 'admission', None)
         if admission:
+            _current.admission = None
             admission.on_admitted()
         return super()._get_volumes_for_bdms(*args, **kwargs)
 
 
-def _admit(
+def _admit_if_all_fits(
     context: Any,
     wanted: unbuilt.Unbuilt,
-    exact: bool,
-    is_range: bool,
-    provision: Callable[[], Any],
+    min_count: int,
+    provision: Callable[[int], Any],
 ) -> Any:
-    project_id = context.project_id
-    with contextlib.ExitStack() as reservation, contextlib.ExitStack() as turn:
-        lease = turn.enter_context(leases.hold(f'quota:{project_id}'))
-        admission = _Admission(context, exact)
+    """The usual case. The turn does not cover the count, which may be slow."""
+    with contextlib.ExitStack() as reservation:
+        with leases.hold(f'quota:{context.project_id}') as turn:
+            admission = _Admission(context, exact=False)
+            reservation.enter_context(_reserve(context, wanted))
+            turn.check()
+        with _counting(admission, recount=min_count < wanted.count):
+            return provision(wanted.count)
+
+
+def _admit_exactly(
+    context: Any,
+    wanted: unbuilt.Unbuilt,
+    min_count: int,
+    provision: Callable[[int], Any],
+) -> Any:
+    """Near the limit: count while no other request can be admitted."""
+    with contextlib.ExitStack() as reservation, contextlib.ExitStack() as held:
+        turn = held.enter_context(leases.hold(f'quota:{context.project_id}'))
+        admission = _Admission(context, exact=True)
 
         def trade_turn_for_reservation() -> None:
-            _current.admission = None
-            if is_range and not admission.was_exact():
+            # Given a range, counting too much would admit too few.
+            if min_count < wanted.count and not admission.was_exact():
                 raise _Miscounted()
-            name = unbuilt.reservation_prefix(project_id) + uuid.uuid4().hex
-            reservation.enter_context(leases.hold(name, note=wanted.as_note()))
-            lease.check()
-            turn.close()
+            reservation.enter_context(_reserve(context, wanted))
+            turn.check()
+            held.close()
 
         admission.on_admitted = trade_turn_for_reservation
-        _current.admission = admission
-        try:
-            return provision()
-        except exception.TooManyInstances:
-            if _current.admission and not admission.was_exact():
-                raise _Miscounted() from None
-            raise
-        finally:
-            _current.admission = None
+        with _counting(admission):
+            return provision(min_count)
+
+
+def _reserve(context: Any, wanted: unbuilt.Unbuilt) -> Any:
+    name = unbuilt.reservation_prefix(context.project_id) + uuid.uuid4().hex
+    return leases.hold(name, note=wanted.as_note())
+
+
+@contextlib.contextmanager
+def _counting(admission: _Admission, recount: bool = False) -> Iterator[None]:
+    """Let a refusal stand only if the count behind it was exact."""
+    _current.admission = admission
+    try:
+        yield
+    except exception.TooManyInstances:
+        if _current.admission and (recount or not admission.was_exact()):
+            raise _Miscounted() from None
+        raise
+    finally:
+        _current.admission = None
 
 
 def _has_no_quotas() -> bool:

@@ -11,12 +11,15 @@ from typing import Any
 from nova import objects
 from nova.db.api import models
 from nova.scheduler import utils
+from oslo_config import cfg
 import sqlalchemy as sa
 
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
+
+CONF = cfg.CONF
 
 _BUILD_REQUESTS = models.BuildRequest.__table__
 
@@ -42,8 +45,14 @@ def reservation_prefix(project_id: str) -> str:
     return f'admitted:{project_id}:'
 
 
-def of_flavor(flavor: Any, user_id: str, count: int, is_bfv: bool) -> Unbuilt:
-    spec = objects.RequestSpec(flavor=flavor, is_bfv=is_bfv)
+def of_request(
+    flavor: Any, image: Any, user_id: str, count: int, is_bfv: bool
+) -> Unbuilt:
+    spec = objects.RequestSpec(
+        flavor=flavor,
+        image=objects.ImageMeta.from_dict(image or {}),
+        is_bfv=is_bfv,
+    )
     return _of_spec(spec, user_id, count)
 
 
@@ -70,8 +79,17 @@ def not_in_cells(context: Any, unbuilt: Iterable[Unbuilt]) -> list[Unbuilt]:
     """Those that counting in the cell databases misses."""
     unbuilt = list(unbuilt)
     uuids = [each.instance_uuid for each in unbuilt if each.instance_uuid]
+    counted_cells = None
+    if CONF.api.instance_list_per_project_cells:
+        cells = objects.CellMappingList.get_by_project_id(
+            context, context.project_id
+        )
+        counted_cells = {cell.uuid for cell in cells}
     answers = servers.ask_cells(
-        context, lambda _, conn: servers.instance_rows(conn, uuids), cell0=True
+        context,
+        lambda _, conn: servers.instance_rows(conn, uuids),
+        counted_cells,
+        cell0=True,
     )
     created = {row.uuid for rows in answers.values() for row in rows}
     return [each for each in unbuilt if each.instance_uuid not in created]
@@ -115,11 +133,10 @@ def _parse(text: str) -> Unbuilt:
 
 
 def _of_spec(spec: Any, user_id: str, count: int) -> Unbuilt:
-    resources = utils.ResourceRequest.from_request_spec(spec)
+    resources = {}
+    if CONF.quota.driver == 'nova.quota.UnifiedLimitsDriver':
+        request = utils.ResourceRequest.from_request_spec(spec)
+        resources = dict(request.merged_resources())
     return Unbuilt(
-        user_id,
-        count,
-        spec.flavor.vcpus,
-        spec.flavor.memory_mb,
-        dict(resources.merged_resources()),
+        user_id, count, spec.flavor.vcpus, spec.flavor.memory_mb, resources
     )

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 import contextlib
+import time
 from typing import Any
 
 from nova import exception
 from nova import objects
+from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces.claims import allocations
@@ -15,6 +17,8 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+
+CONF = cfg.CONF
 
 AFFINITY = 'affinity'
 ANTI_AFFINITY = 'anti-affinity'
@@ -39,11 +43,26 @@ def limit_per_host(group: Any) -> int:
 @contextlib.contextmanager
 def turn(group: Any) -> Iterator[list[leases.Lease]]:
     """Be the only request that decides for the group, if there is one."""
-    if group is None:
-        yield []
-    else:
-        with leases.hold(f'group:{group.uuid}') as lease:
-            yield [lease]
+    with contextlib.ExitStack() as stack:
+        yield _wait_for_turn(group, stack) if group is not None else []
+
+
+def _wait_for_turn(
+    group: Any, stack: contextlib.ExitStack
+) -> list[leases.Lease]:
+    name = f'group:{group.uuid}'
+    # By then the caller has stopped waiting.
+    deadline = time.monotonic() + CONF.long_rpc_timeout
+    while True:
+        try:
+            return [stack.enter_context(leases.hold(name))]
+        except leases.Timeout:
+            if not is_hard(group):
+                return []  # A preference is no reason to refuse a server.
+            # A long queue is no fault, as long as it moves.
+            is_stuck = leases.held_for(name) >= CONF.saferaces.lease_wait
+            if is_stuck or time.monotonic() > deadline:
+                raise
 
 
 class Members:
@@ -132,7 +151,7 @@ class Members:
             # Not a leak, nor the source of a finished evacuation.
             if member.host == host
             or member.awaits_first_host
-            or (member.move and member.move.is_open)
+            or member.is_moving
             or member.task_state in ('unshelving', 'spawning')
         }
         total = seen | rivals | (there & self._placing)
@@ -144,7 +163,7 @@ class Members:
             self._heading[instance_uuid] = host
 
     def _add_recorded(self, member: servers.Server) -> None:
-        move = member.move if member.move and member.move.is_open else None
+        move = member.move if member.is_moving else None
         if move and move.kind != 'evacuation':
             self._add(member.uuid, move.source)
         self._add(member.uuid, member.host)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 import time
 from typing import Any
 
@@ -25,14 +25,23 @@ class InFlight:
     """
 
     def __init__(
-        self, context: Any, look_back: float = 0, tidy: bool = True
+        self,
+        context: Any,
+        look_back: float = 0,
+        tidy: bool = True,
+        cell_uuids: Collection[str] | None = None,
     ) -> None:
-        """`look_back` is the age of the oldest candidates it will serve."""
+        """`look_back` is the age of the oldest candidates it will serve.
+
+        Only `cell_uuids` are asked, so that a hung cell holds up no request
+        that stock Nova would keep away from it.
+        """
         self._context = context
+        self._cell_uuids = cell_uuids
         self._horizon = time.monotonic() - look_back - _COMMIT_LAG
         #: Every entry that is open or newer than the horizon.
         self.recent = self._read()
-        self.entries = retire_finished(context, self.recent, tidy)
+        self.entries = retire_finished(context, self.recent, tidy, cell_uuids)
         self._over = _ids(self.recent) - _ids(self.entries)
         self._claimed = [
             entry for entry in self.entries if entry.state == journal.CLAIMED
@@ -64,7 +73,7 @@ class InFlight:
         entries = list(entries)
         if not _ids(entries) <= self.accounted:
             return False
-        now = _servers_of(self._context, entries)
+        now = _servers_of(self._context, entries, self._cell_uuids)
         return all(
             _is_in_flight(entry, now[entry.instance_uuid])
             and now[entry.instance_uuid].host != entry.facts.host
@@ -73,7 +82,10 @@ class InFlight:
 
 
 def retire_finished(
-    context: Any, entries: Iterable[journal.Entry], tidy: bool = True
+    context: Any,
+    entries: Iterable[journal.Entry],
+    tidy: bool = True,
+    cell_uuids: Collection[str] | None = None,
 ) -> list[journal.Entry]:
     """Return the entries still in flight, and spare others the rest."""
     entries = [
@@ -81,7 +93,7 @@ def retire_finished(
         for entry in entries
         if entry.state in (journal.PENDING, journal.CLAIMED)
     ]
-    now = _servers_of(context, entries)
+    now = _servers_of(context, entries, cell_uuids)
     newest = {
         entry.instance_uuid: entry
         for entry in entries
@@ -128,15 +140,22 @@ def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:
     move = server.move
     if move and not move.is_open:
         return False
-    if move and move.destination_node and facts.demand.get('numa'):
-        return False  # The destination has pinned its CPUs.
+    if (
+        move
+        and move.destination_node
+        and facts.demand.keys() & {'numa', 'pci'}
+    ):
+        return False  # The destination has set its CPUs and devices aside.
     return server.task_state in _AWAITING_DESTINATION
 
 
 def _servers_of(
-    context: Any, entries: Iterable[journal.Entry]
+    context: Any,
+    entries: Iterable[journal.Entry],
+    cell_uuids: Collection[str] | None,
 ) -> Mapping[str, servers.Server]:
-    return servers.look_up(context, {e.instance_uuid for e in entries})
+    uuids = {entry.instance_uuid for entry in entries}
+    return servers.look_up(context, uuids, cell_uuids)
 
 
 def _ids(entries: Iterable[journal.Entry]) -> set[tuple[str, str]]:

@@ -76,7 +76,7 @@ def free_destination(
         not server.reachable
         or server.deleted
         or (server.epoch, server.host) != (facts.epoch, facts.source)
-        or (must_be_idle and server.task_state)
+        or (must_be_idle and (server.task_state or server.is_moving))
     ):
         return
     # A port attached since then holds a provider in the server's own tree.
@@ -86,6 +86,25 @@ def free_destination(
         change = allocations.Change(instance_uuid, held, after)
         allocations.write(context, [change], held.owner)
         LOG.info('Freed the destination of the failed move of %s', server.uuid)
+
+
+def take_back(context: Any, instance_uuid: str, facts: journal.Facts) -> None:
+    """Undo a move's claim, of which no caller has been told."""
+    held = allocations.read(context, instance_uuid)
+    # A resize may claim the very host that its migration holds. Should Nova
+    # hand that back to the server meanwhile, the generation voids our write.
+    if (
+        held.owner
+        and held.amounts == facts.claim
+        and facts.epoch
+        and allocations.read(context, facts.epoch).amounts
+        and servers.look_up_one(context, instance_uuid).task_state
+        == 'resize_prep'
+    ):
+        change = allocations.Change(instance_uuid, held, {})
+        allocations.write(context, [change], held.owner)
+    else:
+        free_destination(context, instance_uuid, facts, must_be_idle=False)
 
 
 def hand_back_source(
@@ -129,6 +148,12 @@ def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:
             continue
         name = requests.lease_name(entry.instance_uuid)
         with contextlib.suppress(*_BUSY), leases.hold(name, wait=0):
+            # A copy of the request may have confirmed it since it was read.
+            if not any(
+                (now.id, now.state) == (entry.id, entry.state)
+                for now in journal.of_servers([entry.instance_uuid])
+            ):
+                continue
             if entry.facts.hand_back:
                 hand_back_source(context, entry.instance_uuid, entry.facts)
             else:

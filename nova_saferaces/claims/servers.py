@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 import dataclasses
+import time
 from typing import Any
 
 from nova import context as nova_context
@@ -23,6 +24,9 @@ NODES = cell_models.ComputeNode.__table__
 
 # Shorter than Nova's minute, which a request spends on a hung cell anyway.
 _CELL_TIMEOUT = 15
+# Reads under way: their cell and start. Nova has few threads for them, so a
+# cell that has one stuck is not asked again until it returns.
+_reads: dict[object, tuple[str, float]] = {}
 
 _FAILED = ('cancelled', 'error', 'failed')
 # Not `finished`: an unconfirmed resize can still go back.
@@ -73,6 +77,18 @@ class Server:
         return self.move.uuid if self.move else None
 
     @property
+    def is_moving(self) -> bool:
+        """Unlike `move.is_open`, not for a migration that was cut short."""
+        if not self.move or not self.move.is_open:
+            return False
+        return bool(
+            self.task_state
+            # Its task state ends a moment before its host changes.
+            or self.move.kind == 'evacuation'
+            or self.move.status in ('finished', 'confirming')
+        )
+
+    @property
     def awaits_first_host(self) -> bool:
         """Whether it is being built and no compute host has taken it."""
         if self.deleted or self.is_buried or self.host:
@@ -81,8 +97,11 @@ class Server:
 
 
 def look_up(
-    context: Any, instance_uuids: Collection[str]
+    context: Any,
+    instance_uuids: Collection[str],
+    cell_uuids: Collection[str] | None = None,
 ) -> dict[str, Server]:
+    """Given `cell_uuids`, other cells are taken to be unreachable."""
     found = look_up_mappings(instance_uuids)
     by_cell: dict[str, list[str]] = {}
     for server in found.values():
@@ -94,7 +113,8 @@ def look_up(
     def read(cell_uuid: str, conn: sa.engine.Connection) -> list[Any]:
         return instance_rows(conn, by_cell[cell_uuid])
 
-    answers = ask_cells(context, read, by_cell)
+    asked = [c for c in by_cell if cell_uuids is None or c in cell_uuids]
+    answers = ask_cells(context, read, asked)
     for cell_uuid, uuids in by_cell.items():
         rows = answers.get(cell_uuid)
         for uuid in uuids:
@@ -207,17 +227,23 @@ def ask_cells(
     cell0: bool = False,
 ) -> dict[str, Any]:
     """Run `read` on cells at once. One that fails is left out."""
+    overdue = time.monotonic() - _CELL_TIMEOUT
+    hung = {uuid for uuid, began in _reads.copy().values() if began < overdue}
     cells = [
         cell
         for cell in objects.CellMappingList.get_all(context)
         if (cell0 or not cell.is_cell0())
+        and cell.uuid not in hung
         and (cell_uuids is None or cell.uuid in cell_uuids)
     ]
 
     def ask(cell_context: Any) -> Any:
-        return in_cell(
-            cell_context, lambda conn: read(cell_context.cell_uuid, conn)
-        )
+        uuid, token = cell_context.cell_uuid, object()
+        _reads[token] = (uuid, time.monotonic())
+        try:
+            return in_cell(cell_context, lambda conn: read(uuid, conn))
+        finally:
+            del _reads[token]
 
     answers = nova_context.scatter_gather_cells(
         context, cells, _CELL_TIMEOUT, ask

@@ -44,6 +44,16 @@ def current_batch() -> Batch | None:
     return getattr(_current, 'batch', None)
 
 
+@contextlib.contextmanager
+def keeping_rules_of(group: Any) -> Iterator[None]:
+    """Nova rebuilds a rescheduled request, and drops its group's rules."""
+    _current.rules = group and group.rules
+    try:
+        yield
+    finally:
+        _current.rules = None
+
+
 class ComputeAPI(rpcapi.ComputeAPI):
     def build_and_run_instance(self, ctxt: Any, **kwargs: Any) -> Any:
         batch = current_batch()
@@ -54,6 +64,9 @@ class ComputeAPI(rpcapi.ComputeAPI):
                 _ensure_retry(
                     kwargs['filter_properties'], kwargs['host'], kwargs['node']
                 )
+        rules = getattr(_current, 'rules', None)
+        if rules and kwargs['request_spec'].instance_group:
+            kwargs['request_spec'].instance_group._rules = rules
         return super().build_and_run_instance(ctxt, **kwargs)
 
 

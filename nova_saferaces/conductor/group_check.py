@@ -6,6 +6,7 @@ import datetime
 from typing import Any
 import uuid
 
+from oslo_db import exception as db_exc
 from oslo_log import log as logging
 import sqlalchemy as sa
 
@@ -16,6 +17,7 @@ from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
 from nova_saferaces.db import journal
+from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
@@ -29,9 +31,13 @@ def claim_if_allowed(claim: Any, spec: Any, offer: Any) -> bool:
     if claim.is_held():
         return True  # A duplicate of a reschedule that passed this check.
     group = groups.group_of(spec)
-    if schema.is_available():
-        allowed = _in_turn(claim, spec, group, offer)
-    else:
+    allowed = None
+    try:
+        if schema.is_available():
+            allowed = _in_turn(claim, spec, group, offer)
+    except (db_exc.DBConnectionError, leases.Timeout, leases.Lost) as error:
+        LOG.warning('Checking the group from this cell alone: %r', error)
+    if allowed is None:
         allowed = _from_the_cell(claim, spec, group, offer)
     if not allowed:
         LOG.info(

@@ -7,13 +7,16 @@ from typing import Any
 
 from nova.conductor import manager
 from oslo_log import log as logging
+import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
+from nova_saferaces.claims import groups
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import builds
+from nova_saferaces.conductor import dispatch
 
 LOG = logging.getLogger(__name__)
 
@@ -36,33 +39,39 @@ class Reschedules(manager.ComputeTaskManager):
         host_lists: Any = None,
         **kwargs: Any,
     ) -> None:
+        uuid = instances[0].uuid
         if host_lists and conf.is_on('idempotent_claims'):
-            if not _awaits_host(context, instances[0].uuid):
-                LOG.warning('Dropping a repeated reschedule')
+            if _has_moved_on(_look_up(context, uuid), filter_properties):
+                LOG.warning('Dropping a repeated reschedule of %s', uuid)
                 return
-            host_lists = [_resumed(context, instances[0].uuid, host_lists[0])]
+            host_lists = [_resumed(context, uuid, host_lists[0])]
             _current.client = alternates.ClaimingClient(
                 request_spec, host_lists[0], has_no_host=True
             )
         try:
-            super().build_instances(
-                context,
-                instances,
-                image,
-                filter_properties,
-                *args,
-                request_spec=request_spec,
-                host_lists=host_lists,
-                **kwargs,
-            )
+            with dispatch.keeping_rules_of(groups.group_of(request_spec)):
+                super().build_instances(
+                    context,
+                    instances,
+                    image,
+                    filter_properties,
+                    *args,
+                    request_spec=request_spec,
+                    host_lists=host_lists,
+                    **kwargs,
+                )
         finally:
             _current.client = None
+        # Nova claims the alternate, and only then notices a deletion.
+        if conf.is_on('release_claims') and _look_up(context, uuid).deleted:
+            builds.free_unbuilt(context, uuid)
 
     def _cleanup_when_reschedule_fails(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if conf.is_on('release_claims') and _awaits_host(
-            context, instance.uuid
+        if (
+            conf.is_on('release_claims')
+            and _look_up(context, instance.uuid).awaits_first_host
         ):
             builds.free_unbuilt(context, instance.uuid)
         super()._cleanup_when_reschedule_fails(
@@ -78,13 +87,32 @@ class Reschedules(manager.ComputeTaskManager):
         return task
 
 
-def _awaits_host(context: Any, instance_uuid: str) -> bool:
-    """By the cell's database, which every conductor has."""
-    rows = servers.in_cell(
-        context, lambda conn: servers.instance_rows(conn, [instance_uuid])
+def _look_up(context: Any, instance_uuid: str) -> servers.Server:
+    """In the cell's database, which every conductor has."""
+    table = servers.INSTANCES
+    query = sa.select(table.c.host, table.c.vm_state, table.c.deleted).where(
+        table.c.uuid == instance_uuid
     )
-    # Nova itself deals with a server that was deleted meanwhile.
-    return not rows or servers.from_row(rows[-1], None).awaits_first_host
+    row = servers.in_cell(context, lambda conn: conn.execute(query).first())
+    if row is None:
+        # Perhaps in another cell, so it proves nothing.
+        return servers.Server(instance_uuid, vm_state='unknown')
+    return servers.Server(
+        instance_uuid,
+        deleted=bool(row.deleted),
+        host=row.host,
+        vm_state=row.vm_state,
+    )
+
+
+def _has_moved_on(server: servers.Server, properties: Any) -> bool:
+    """Whether another host has taken the server since this message left."""
+    # A lagging database may still show the host that failed.
+    tried = (properties.get('retry') or {}).get('hosts', ())
+    is_on_failed_host = server.vm_state == 'building' and any(
+        host == server.host for host, _ in tried
+    )
+    return bool(server.host) and not is_on_failed_host
 
 
 def _resumed(context: Any, instance_uuid: str, offers: list[Any]) -> list[Any]:

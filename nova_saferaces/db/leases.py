@@ -135,6 +135,13 @@ def live(prefix: str) -> dict[str, str | None]:
     return {row.name: row.note for row in engine.rows(query)}
 
 
+def held_for(name: str) -> float:
+    """Seconds since the present holder, if any, took the lease."""
+    query = sa.select(engine.Now() - LEASES.c.acquired_at)
+    rows = engine.rows(query.where(LEASES.c.name == name))
+    return rows[0][0] / 1000 if rows else 0
+
+
 def purge(older_than: float) -> None:
     """Forget leases that dead holders left behind."""
     cutoff = engine.Now() - engine.milliseconds(older_than)

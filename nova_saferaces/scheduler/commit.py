@@ -135,9 +135,7 @@ def undo(attempt: attempts.Attempt, entries: Sequence[journal.Entry]) -> None:
         # Without the lease, a duplicate may have confirmed this very claim.
         attempt.held[0].check()
         if entry.facts.is_move:
-            release.free_destination(
-                context, entry.instance_uuid, entry.facts, must_be_idle=False
-            )
+            release.take_back(context, entry.instance_uuid, entry.facts)
         else:
             allocations.delete(context, entry.instance_uuid)
     journal.remove(entries)

@@ -149,8 +149,13 @@ class Driver:
         max_age = 0 if attempt.number else reuse.window(len(unplaced))
         in_flight = members = None
         if group or conf.is_on('count_claims_in_flight'):
+            cells = self.host_manager._cells_for(spec)
             in_flight = inflight.InFlight(
-                context, reuse.window(1), tidy=not attempt.is_dry_run
+                context,
+                reuse.window(1),
+                tidy=not attempt.is_dry_run,
+                # A group's members count in every cell.
+                cell_uuids=None if group else {cell.uuid for cell in cells},
             )
         if group and in_flight:
             members = groups.Members(

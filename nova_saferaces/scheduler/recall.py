@@ -110,6 +110,8 @@ def _is_ours(
     facts = entry.facts
     if facts.key == request.key:
         return True
+    if request.is_move and server.tracked and not server.host:
+        return False  # An unshelve has no migration to tell it from the next.
     # Asked again under another request ID, with no move begun since.
     return facts.shape == request.shape and (
         not request.is_move or facts.epoch == server.epoch
@@ -126,6 +128,10 @@ def _is_over(
     if not server.tracked:
         return any(entry.facts.tracked for entry in ours)
     if not request.is_move:
+        # A reschedule that has no alternates asks again, from its cell.
+        retry = requests.field(request.spec, 'retry')
+        if (requests.field(retry, 'num_attempts') or 0) > 1:
+            return server.deleted
         return bool(server.cell_uuid and not held.amounts)
     answered_and_undone = any(
         entry.facts.key == request.key and entry.state != journal.PENDING

@@ -46,7 +46,7 @@ class BadSettingsTest(base.CloudTest):
         )
 
     def test_a_misspelt_config_driver(self):
-        self.assert_refused({'driver': 'safe'}, "not 'safe'", 'scheduler-1')
+        self.assert_refused({'driver': 'safe'}, 'driver = saferaces', 'scheduler-1')
 
     def test_compute_and_nova_manage_share_the_file_unharmed(self):
         bad = {'saferaces': {'lease_term': 'soon', 'scheduler_driver': 'none'}}

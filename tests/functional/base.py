@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 import json
 import time
 import uuid
@@ -15,15 +16,25 @@ from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures
 from nova.tests.functional import integrated_helpers
 from oslo_config import cfg
+import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import fixture
+from nova_saferaces.claims import servers
+from nova_saferaces.db import engine
 from tests.functional import faults
 from tests.functional import interleave
 
 IMAGE = '155d900f-4e14-4e4c-a73d-069cbf4541e6'
 HOST = 'OS-EXT-SRV-ATTR:host'
 DEADLINE = 120
+
+_EVACUATION_OVER = ('done', 'error', 'failed')
+_UNBUILT = sa.text('SELECT instance_uuid FROM build_requests')
+_BUSY = sa.text(
+    'SELECT uuid FROM instances WHERE deleted = 0 '
+    "AND (vm_state = 'building' OR task_state IS NOT NULL)"
+)
 
 
 def race(test_method):
@@ -70,6 +81,9 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             service_down_time=3600,
         )
         self.flags(instances=-1, cores=-1, ram=-1, group='quota')
+        if 'response_validation' in cfg.CONF.api:
+            # Nova's schema rejects its own listing of a server in mid-build.
+            self.flags(response_validation='ignore', group='api')
         enabled = cfg.CONF.filter_scheduler.enabled_filters
         self.flags(
             enabled_filters=[*enabled, *self.EXTRA_FILTERS],
@@ -122,6 +136,10 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         def replacement(*args, **kwargs):
             return wrapper(real, *args, **kwargs)
 
+        if isinstance(
+            inspect.getattr_static(owner, name), (classmethod, staticmethod)
+        ):
+            replacement = staticmethod(replacement)
         self.useFixture(fixtures.MockPatchObject(owner, name, replacement))
 
     def meeting(self, parties):
@@ -179,18 +197,12 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         return self.settled(response.json()['server'])
 
     def settled(self, server):
-        def done():
-            now = self.api.get_server(server['id'])
-            return _is_settled(now) and now
-
-        return self.until(done)
+        self.until(lambda: server['id'] not in _busy_servers())
+        return self.api.get_server(server['id'])
 
     def all_settled(self):
-        def done():
-            servers = self.api.get_servers()
-            return all(map(_is_settled, servers)) and [servers]
-
-        return self.until(done)[0]
+        self.until(lambda: not _busy_servers())
+        return self.api.get_servers()
 
     def statuses(self):
         return dict(
@@ -211,6 +223,11 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         path = f'/os-migrations?instance_uuid={server["id"]}'
         found = self.call('GET', path).json()['migrations']
         return [m['status'] for m in sorted(found, key=lambda m: m['id'])]
+
+    def evacuated(self, server):
+        # Its task state ends a moment before its host changes.
+        self.until(lambda: self.migrations(server)[-1] in _EVACUATION_OVER)
+        return self.settled(server)
 
     def set_service(self, host, **values):
         (service,) = self.api.get_services(binary='nova-compute', host=host)
@@ -259,7 +276,8 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             None,
         )
         spec.is_bfv = False
-        spec.update(fields)
+        for name, value in fields.items():
+            setattr(spec, name, value)
         return spec
 
     def select(self, spec, uuids, context=None, scheduler=None):
@@ -313,8 +331,15 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             sweep.run(nova_context.get_admin_context())
 
 
-def _is_settled(server):
-    return server['status'] != 'BUILD' and not server['OS-EXT-STS:task_state']
+def _busy_servers():
+    """From the databases, since polling the API would starve the services."""
+    busy = {row[0] for row in engine.rows(_UNBUILT)}
+    answers = servers.ask_cells(
+        nova_context.get_admin_context(),
+        lambda _, conn: conn.execute(_BUSY).scalars().all(),
+        cell0=True,
+    )
+    return busy.union(*answers.values())
 
 
 def new_uuids(count):

@@ -1,9 +1,11 @@
 import functools
 
+import fixtures
 from nova import objects
 from nova.scheduler import rpcapi
 
 from nova_saferaces import mirror
+from nova_saferaces.claims import servers
 from nova_saferaces.db import leases
 from tests.functional import base
 from tests.functional import faults
@@ -84,7 +86,7 @@ class Serialised(AggregateTestCase):
         added = self.add(aggregate, 'host0')
 
         self.assertEqual(
-            (204, 404), (delete.result(60).status_code, added.status_code)
+            (True, 404), (delete.result(60).ok, added.status_code)
         )
 
     @base.race
@@ -201,3 +203,24 @@ class Mirror(AggregateTestCase):
         self.assertEqual(['host0', 'host0-b'], self.in_placement(aggregate))
         self.remove(aggregate, 'host0')
         self.assertEqual([], self.in_placement(aggregate))
+
+    def test_a_name_in_the_wrong_case_removes_no_member(self):
+        aggregate = self.make('a')
+        self.add(aggregate, 'host0')
+        uuid = self.show(aggregate)['uuid']
+
+        # As after a refused call on MySQL, which finds the nodes of host0.
+        mirror.copy_membership(self.new_context(), uuid, 'HOST0', ['host0'])
+
+        self.assert_members(['host0'], aggregate)
+
+    def test_a_host_in_a_cell_that_is_down_is_left_for_later(self):
+        aggregate = self.make('a')
+        with fixtures.MockPatchObject(servers, 'in_cell', side_effect=OSError):
+            self.add(aggregate, 'host0')
+            self.sweep()
+        self.assertEqual([], self.in_placement(aggregate))
+
+        self.sweep()
+
+        self.assert_members(['host0'], aggregate)

@@ -1,5 +1,6 @@
 import threading
 
+from nova import objects
 from nova.compute import api as compute_api
 from nova.conductor import manager
 from nova.tests import fixtures as nova_fixtures
@@ -117,6 +118,27 @@ class Admission(QuotaTestCase):
         slow.open()
         self.assertEqual(202, first.result(60).status_code)
         self.assertEqual({'ACTIVE': 2}, self.statuses())
+
+    def test_a_slow_count_does_not_either(self):
+        self.flags(instances=10, group='quota')
+        slow = interleave.Gate()
+        self.wrap(objects.Quotas, 'get_all_by_project_and_user', slow.before)
+        first = interleave.start(self.ask_to_boot)
+        slow.wait_until_reached()
+
+        self.assertEqual(202, self.ask_to_boot(max_count=2).status_code)
+        slow.open()
+        self.assertEqual(202, first.result(60).status_code)
+        self.assertEqual({'ACTIVE': 3}, self.statuses())
+
+    def test_a_flavor_that_is_valid_only_with_its_image_is_admitted(self):
+        image = self._create_image(
+            metadata={'hw_firmware_type': 'uefi', 'hw_machine_type': 'q35'}
+        )
+        flavor = self.make_flavor(**{'hw:mem_encryption': 'true'})
+        response = self.ask_to_boot(flavor, imageRef=image['id'])
+        self.assertEqual(202, response.status_code)
+        self.all_settled()
 
     def test_a_timed_out_turn_is_a_503(self):
         self.options(lease_wait=0)

@@ -8,7 +8,9 @@ import types
 from nova.compute import manager as compute_manager
 from nova.compute import rpcapi as compute_rpcapi
 from nova.conductor import manager
+from nova.db.main import api as db
 from nova.scheduler import utils as scheduler_utils
+from oslo_db import exception as db_exc
 
 from nova_saferaces.conductor import group_check
 from tests.functional import base
@@ -178,6 +180,44 @@ class Alternates(RescheduleTestCase):
         self.assertEqual({}, self.ledger())
 
     @base.race
+    def test_a_server_deleted_during_its_reschedule_holds_nothing(self):
+        arrived, ended = interleave.Gate(), interleave.Gate()
+        self.wrap(type(self.tasks), 'build_instances', arrived.before)
+        self.wrap(type(self.tasks), 'build_instances', ended.after)
+        self.fail_each_first_spawn()
+        server = self.ask_to_boot().json()['server']
+        arrived.wait_until_reached()
+        self._delete_server(server)
+
+        arrived.open()
+        ended.wait_until_reached()
+        ended.open()
+
+        self.assertEqual({}, self.ledger())
+
+    def test_a_database_that_still_shows_the_failed_host_drops_nothing(self):
+        def lag(real, tasks, context, **kwargs):
+            ((host, _),) = kwargs['filter_properties']['retry']['hosts']
+            db.instance_update(
+                context, kwargs['instances'][0].uuid, {'host': host}
+            )
+            return real(tasks, context, **kwargs)
+
+        self.wrap(type(self.tasks), 'build_instances', lag)
+        self.fail_each_first_spawn()
+        self.assertEqual('ACTIVE', self.boot()['status'])
+        self.assert_ledger_matches_servers()
+
+    def test_a_reschedule_without_alternates_asks_the_scheduler(self):
+        def forget(real, tasks, context, **kwargs):
+            return real(tasks, context, **{**kwargs, 'host_lists': None})
+
+        self.wrap(type(self.tasks), 'build_instances', forget)
+        self.fail_each_first_spawn()
+        self.assertEqual('ACTIVE', self.boot()['status'])
+        self.assert_ledger_matches_servers()
+
+    @base.race
     def test_a_resize_claims_its_alternate_once(self):
         server = self.boot()
         failures = [RuntimeError('no disk')]
@@ -274,3 +314,20 @@ class GroupPolicyInACell(GroupPolicy):
         # It cannot know that it is still alone.
         self.assertEqual('ERROR', server['status'])
         self.assertEqual({}, self.ledger())
+
+    def test_max_server_per_host_outlives_two_reschedules(self):
+        group = self.make_group('anti-affinity', max_server_per_host=2)
+        for host in self.hosts:
+            self.boot(hints=group, host=host)
+        failures = [True, True]
+        self.fail_spawns(lambda host, uuid: failures and failures.pop())
+        self.assertEqual('ACTIVE', self.boot(hints=group)['status'])
+
+    def test_a_conductor_that_has_lost_its_api_database_checks_alone(self):
+        def unreachable():
+            raise db_exc.DBConnectionError()
+
+        group_check.schema.is_available = unreachable
+        self.fail_each_first_spawn()
+        server = self.boot(hints=self.make_group('anti-affinity'))
+        self.assertEqual('ACTIVE', server['status'])

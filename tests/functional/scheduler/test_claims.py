@@ -1,6 +1,7 @@
 """A request claims once, for all its servers or none."""
 
 import functools
+import threading
 
 from nova import exception
 from nova.scheduler import manager as stock_manager
@@ -68,6 +69,14 @@ class Repeats(ClaimTestCase):
     @base.race
     def test_at_once_on_two_schedulers(self):
         spec, uuids = self.spec(), base.new_uuids(2)
+        # Both have read that nothing is held, and then write in turn.
+        turn = threading.Lock()
+
+        def in_turn(send):
+            with turn:
+                return send()
+
+        self.wire.on(faults.is_claim, in_turn)
         self.wire.on(faults.is_claim, self.meeting(2).before)
 
         outcomes = interleave.at_once(

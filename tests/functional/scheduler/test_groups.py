@@ -4,6 +4,7 @@ import functools
 import threading
 
 from nova import context as nova_context
+from nova import objects
 from nova.compute import manager as compute_manager
 from nova.scheduler import manager as stock_manager
 from nova.scheduler import utils as scheduler_utils
@@ -214,6 +215,59 @@ class Counting(GroupTestCase):
         self.assertEqual('ERROR', self.boot(hints=self.group)['status'])
         self._confirm_resize(member)
         self.assertEqual('host0', self.boot(hints=self.group)[HOST])
+
+    def test_a_migration_that_was_cut_short_holds_no_host(self):
+        member = self.boot(hints=self.group, host='host0')
+        objects.Migration(
+            self.new_context(),
+            instance_uuid=member['id'],
+            migration_type='live-migration',
+            status='accepted',
+            source_compute='host0',
+            dest_compute='host1',
+            dest_node='host1',
+            dest_compute_id=1,
+        ).create()
+        self.assertEqual('host1', self.boot(hints=self.group)[HOST])
+
+    def test_only_a_hard_policy_is_refused_for_a_stuck_turn(self):
+        self.options(lease_wait=0)
+        soft = self.make_group('soft-affinity')
+        for group, status in ((soft, 'ACTIVE'), (self.group, 'ERROR')):
+            with leases.hold(f'group:{group["group"]}'):
+                self.assertEqual(status, self.boot(hints=group)['status'])
+
+    def test_a_queue_that_moves_is_waited_out(self):
+        timeouts = [leases.Timeout()] * 2
+
+        def hold(real, name, *args, **kwargs):
+            if name.startswith('group:') and timeouts:
+                raise timeouts.pop()
+            return real(name, *args, **kwargs)
+
+        self.wrap(leases, 'hold', hold)
+        self.assertEqual('ACTIVE', self.boot(hints=self.group)['status'])
+        self.assertEqual([], timeouts)
+
+    def test_an_unchecked_claim_on_the_same_host_is_undone_whole(self):
+        self.flags(allow_resize_to_same_host=True)
+        member = self.boot(hints=self.group, host='host0')
+        self.set_service('host1', status='disabled')
+
+        def stall_past_the_lease(send):
+            response = send()
+            self.set_service('host1', status='enabled')
+            self.set_service('host0', status='disabled')
+            interleave.expire_leases('group:')
+            leases.purge(0)
+            return response
+
+        # The first write moves the source onto the migration.
+        self.wire.on(faults.is_claim, faults.once(stall_past_the_lease, 1))
+        self.act(member, 'resize', {'flavorRef': self.make_flavor(vcpus=2)})
+
+        self.assertEqual('host1', self.settled(member)[HOST])
+        self.assertEqual({'host1': 2}, self.ledger()[member['id']])
 
     def test_a_dead_scheduler_blocks_only_its_group_for_one_term(self):
         self.set_service('host1', status='disabled')

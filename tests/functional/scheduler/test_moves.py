@@ -1,6 +1,7 @@
 """Moves hold what they hold in stock Nova, and repeats add nothing."""
 
 from nova import exception
+from nova import objects
 from nova.scheduler import rpcapi
 
 from tests.functional import base
@@ -32,7 +33,8 @@ class MoveTestCase(base.Cloud):
 
     def evacuate(self, source, **arguments):
         self.set_service(source, forced_down=True)
-        return self.move('evacuate', arguments)
+        self.act(self.server, 'evacuate', arguments)
+        return self.evacuated(self.server)[HOST]
 
     def held(self):
         return self.ledger().get(self.server['id'], {})
@@ -69,7 +71,11 @@ class Evacuations(MoveTestCase):
     def test_an_earlier_source_is_never_the_result(self):
         self.evacuate('host0', host='host1')
         # Marked up again, but not restarted: it still has the old guest.
-        self.set_service('host0', forced_down=False)
+        service = objects.Service.get_by_compute_host(
+            self.new_context(), 'host0'
+        )
+        service.forced_down = False
+        service.save()
         for host in ('host2', 'host3'):
             self.set_service(host, status='disabled')
 
@@ -124,6 +130,20 @@ class OtherMoves(MoveTestCase):
             self.settled(self.server)
             self.move('unshelve')
             self.assert_ledger_matches_servers()
+
+    def test_a_new_unshelve_is_not_given_a_failed_ones_host(self):
+        self._shelve_server(self.server)
+        self.settled(self.server)
+        context = self.new_context()
+        spec = objects.RequestSpec.get_by_instance_uuid(
+            context, self.server['id']
+        )
+        spec.requested_destination = objects.Destination(cell=None)
+        self.stub_out(f'{__name__}.OtherMoves.set_service', lambda *a, **k: 0)
+        (failed,) = base.first_hosts(self.select(spec, [self.server['id']]))
+        MoveTestCase.set_service(self, failed, status='disabled')
+
+        self.assertNotEqual(failed, self.move('unshelve'))
 
     def test_rebuild_claims_nothing(self):
         self.stub_out(f'{__name__}.OtherMoves.set_service', lambda *a, **k: 0)

@@ -1,9 +1,13 @@
 """NoValidHost only when no host could take the request."""
 
+import fixtures
+from nova import context as nova_context
 from nova import objects
 
+from nova_saferaces.claims import servers
 from tests.functional import base
 from tests.functional import faults
+from tests.functional import interleave
 from tests.functional.base import HOST
 
 
@@ -64,15 +68,15 @@ class Search(base.Cloud):
         self.assertEqual('host0', self.boot()[HOST])
 
     def test_a_refusal_is_logged_in_one_line_and_kept_from_the_tenant(self):
-        response = self.ask_to_boot(self.make_flavor(a='b'))
-        server = self.settled(response.json()['server'])
+        server = self.boot(self.make_flavor(a='b'))
+        (action,) = self.api.get_instance_actions(server['id'])
 
         (line,) = [
             line
             for line in self.stdlog.logger.output.splitlines()
             if 'No valid host for request' in line
         ]
-        self.assertIn(response.headers['x-openstack-request-id'], line)
+        self.assertIn(action['request_id'], line)
         self.assertIn(
             'AggregateInstanceExtraSpecsFilter removed the last of 4', line
         )
@@ -100,3 +104,39 @@ class Cells(base.Cloud):
         self.assertEqual([], self.hosts_offered(self.flavor))
         self.set_disabled(False)
         self.assertEqual('far', self.boot()[HOST])
+
+    def test_a_disabled_cell_is_not_asked_about_its_claims(self):
+        self._start_compute('near')
+        self._start_compute('far', cell_name='cell2')
+        self.set_disabled(False)
+        self.boot(host='far')
+        self.set_disabled(True)
+        self.schedulers[0].manager.reset()
+        asked = set()
+
+        def note(real, context, cells, *args):
+            asked.update(cell.name for cell in cells)
+            return real(context, cells, *args)
+
+        self.wrap(nova_context, 'scatter_gather_cells', note)
+
+        self.assertEqual(['near'], self.hosts_offered(self.flavor))
+        self.assertEqual({'cell1'}, asked)
+
+    def test_a_cell_with_a_stuck_read_is_not_asked_again(self):
+        stuck = interleave.Gate()
+        self.addCleanup(stuck.open)
+        cell = self.cell_mappings['cell2'].uuid
+
+        def ask():
+            return servers.ask_cells(self.new_context(), lambda *a: 1, [cell])
+
+        self.wrap(servers, 'in_cell', stuck.before)
+        first = interleave.start(ask)
+        stuck.wait_until_reached()
+        with fixtures.MockPatchObject(servers, '_CELL_TIMEOUT', 0):
+            self.assertEqual({}, ask())
+        stuck.open()
+
+        self.assertEqual({cell: 1}, first.result(60))
+        self.assertEqual({cell: 1}, ask())

@@ -85,6 +85,7 @@ class Snapshots(base.Cloud):
         group = objects.InstanceGroup(
             uuid=base.new_uuids(1)[0],
             policy='anti-affinity',
+            policies=['anti-affinity'],
             members=uuids,
             hosts=[],
         )

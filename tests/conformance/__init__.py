@@ -1,0 +1,2 @@
+# Picks eventlet or native threads, which must precede all other imports.
+import tests.functional  # noqa: F401

@@ -1,0 +1,84 @@
+"""Nova's own functional tests, unmodified, with the plugin on."""
+
+import os
+import pathlib
+import pkgutil
+import unittest
+
+from nova import service
+from nova import test
+from nova.api.openstack.compute import aggregates
+from nova.api.openstack.compute import servers
+from nova.tests.functional import regressions
+import testscenarios
+import testtools
+
+from nova_saferaces import fixture
+
+PACKAGE = 'nova.tests.functional'
+MODULES = [
+    'test_aggregates',
+    'test_availability_zones',
+    'test_cross_cell_migrate',
+    'test_scheduler',
+    'test_server_group',
+    'test_servers',
+    'test_servers_resource_request',
+    'libvirt.test_numa_servers',
+    'libvirt.test_pci_in_placement',
+    'libvirt.test_pci_sriov_servers',
+    *(
+        f'regressions.{module.name}'
+        for module in pkgutil.iter_modules(regressions.__path__)
+    ),
+]
+EXCEPTIONS = pathlib.Path(__file__).with_name('exceptions.txt')
+
+
+def load_tests(loader, found, pattern):
+    if not os.environ.get('STOCK'):
+        _protect_every_test()
+    suite = loader.loadTestsFromNames(f'{PACKAGE}.{m}' for m in MODULES)
+    return unittest.TestSuite(testscenarios.generate_scenarios(suite))
+
+
+def _protect_every_test():
+    stock_set_up = test.TestCase.setUp
+    excepted = {
+        f'{PACKAGE}.{line}'
+        for line in EXCEPTIONS.read_text().splitlines()
+        if line and not line.startswith('#')
+    }
+
+    def set_up(self):
+        if self.id() in excepted:
+            raise testtools.TestCase.skipException('see exceptions.txt')
+        stock_set_up(self)
+        self.useFixture(fixture.SafeRacesFixture())
+        _require_ours(self, service.Service, _control_manager)
+        _require_ours(self, aggregates.AggregateController, lambda c: c.api)
+        _require_ours(self, servers.ServersController, lambda c: c.compute_api)
+
+    test.TestCase.setUp = set_up
+
+
+def _control_manager(built):
+    is_control = built.binary in ('nova-conductor', 'nova-scheduler')
+    return built.manager if is_control else None
+
+
+def _require_ours(case, owner, part_of):
+    """Fail the test if it builds an `owner` around a stock part."""
+    stock_init = owner.__init__
+
+    def init(self, *args, **kwargs):
+        stock_init(self, *args, **kwargs)
+        part = part_of(self)
+        if part is not None:
+            case.assertTrue(
+                type(part).__module__.startswith('nova_saferaces.'),
+                f'{type(part)} is not protected',
+            )
+
+    case.addCleanup(setattr, owner, '__init__', stock_init)
+    owner.__init__ = init

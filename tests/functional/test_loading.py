@@ -1,0 +1,182 @@
+"""A service starts protected, or stops with one message."""
+
+from importlib import metadata
+import pathlib
+import sys
+
+import fixtures
+from nova import service
+from nova.api.openstack.compute import routes
+from nova.compute import api as compute_api
+from nova.conductor import manager as conductor_manager
+from nova.scheduler import manager as scheduler_manager
+from oslo_db import exception as db_exc
+from stevedore import extension
+
+from nova_saferaces import conf
+from nova_saferaces import seams
+from nova_saferaces.db import schema
+from nova_saferaces.scheduler import driver
+from nova_saferaces.scheduler import host_manager
+from tests.functional import base
+
+
+class SiteDriver(driver.Driver):
+    served = 0
+
+    def select_destinations(self, *args, **kwargs):
+        self.served += 1
+        return super().select_destinations(*args, **kwargs)
+
+
+class SiteHostManager(host_manager.HostManager):
+    def get_host_states_by_uuids(self, *args):
+        states = super().get_host_states_by_uuids(*args)
+        return (state for state in states if state.host == 'host2')
+
+
+class LoadingTestCase(base.Cloud):
+    def install_site_package(self):
+        root = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        info = root / 'site_plugins-1.dist-info'
+        info.mkdir()
+        (info / 'METADATA').write_text('Name: site-plugins\nVersion: 1\n')
+        (info / 'entry_points.txt').write_text(
+            f'[nova.scheduler.driver]\n'
+            f'site = {__name__}:SiteDriver\n'
+            f'broken = no_such_module:Driver\n'
+            f'stranger = builtins:dict\n'
+            f'[nova.scheduler.host_manager]\n'
+            f'site = {__name__}:SiteHostManager\n'
+        )
+        self.useFixture(
+            fixtures.MonkeyPatch('sys.path', [*sys.path, str(root)])
+        )
+        self.useFixture(
+            fixtures.EnvironmentVariable('XDG_CACHE_HOME', str(root))
+        )
+        # stevedore remembers what it has found.
+        for name, value in (
+            ('stevedore._cache.get_group_all', _entry_points),
+            (f'{extension.__name__}.ExtensionManager.ENTRY_POINT_CACHE', {}),
+        ):
+            self.useFixture(fixtures.MonkeyPatch(name, value))
+
+    def refusal(self, binary):
+        def start():
+            if binary == 'nova-api':
+                stock = compute_api.AggregateAPI.__mro__[1]
+                with fixtures.MockPatchObject(
+                    compute_api, 'AggregateAPI', stock
+                ):
+                    routes.APIRouterV21()
+            else:
+                service.Service.create(binary=binary)
+
+        message = str(self.assertRaises(SystemExit, start))
+        self.assertTrue(message.startswith('nova-saferaces: refusing to'))
+        self.assertNotIn('\n', message)
+        return message
+
+    def logged(self, text):
+        lines = self.stdlog.logger.output.splitlines()
+        return [line for line in lines if text in line]
+
+
+def _entry_points(group, path=None):
+    return [
+        entry_point
+        for distribution in metadata.distributions()
+        for entry_point in distribution.entry_points
+        if entry_point.group == group
+    ]
+
+
+class SitePlugins(LoadingTestCase):
+    def configure(self):
+        self.install_site_package()
+        self.options(scheduler_driver='site', host_manager='site')
+
+    def test_a_sites_own_subclasses_are_used(self):
+        self.assertEqual('host2', self.boot()[base.HOST])
+        self.assertEqual(1, self.schedulers[0].manager._driver.served)
+
+    def test_one_that_cannot_be_used_stops_the_scheduler(self):
+        for name, cause in (
+            ('nonesuch', 'is not in nova.scheduler.driver (installed: broken'),
+            ('broken', 'cannot be imported: ModuleNotFoundError'),
+            ('stranger', 'is not a subclass of'),
+        ):
+            self.options(scheduler_driver=name)
+            self.assertIn(f'{name!r} {cause}', self.refusal('nova-scheduler'))
+
+
+class Starting(LoadingTestCase):
+    HOSTS = 1
+    BINARIES = ('nova-api', 'nova-conductor', 'nova-scheduler')
+
+    def configure(self):
+        self.options(admit_quota=False, private_snapshots=False)
+
+    def test_each_service_says_once_what_is_active(self):
+        (api,), (conductor,), (scheduler,) = (
+            self.logged(f'protects this {kind}.')
+            for kind in ('api', 'conductor', 'scheduler')
+        )
+        self.assertIn('On: serialize_aggregates. Off: admit_quota.', api)
+        self.assertIn('Off: none.', conductor)
+        # The second builds on the first.
+        self.assertIn('Off: private_snapshots, cache_hosts.', scheduler)
+
+    def test_with_every_switch_off_a_server_is_still_built(self):
+        switches = [s.name for of in conf.SWITCHES.values() for s in of]
+        self.options(**dict.fromkeys(switches, False))
+        self.assertEqual('ACTIVE', self.boot()['status'])
+        self.assert_ledger_matches_servers()
+
+    def test_settings_that_contradict_each_other_stop_every_service(self):
+        self.options(lease_term=60, lease_max_hold=30)
+        for binary in self.BINARIES:
+            self.assertIn('less than lease_term', self.refusal(binary))
+
+    def test_tables_that_cannot_be_made_stop_every_service(self):
+        schema._ready.clear()
+        with fixtures.MockPatchObject(
+            schema, 'version', side_effect=db_exc.DBError('denied')
+        ):
+            for binary in self.BINARIES:
+                self.assertIn('nova-saferaces db sync', self.refusal(binary))
+
+    def test_a_nova_that_differs_stops_the_service_that_relies_on_it(self):
+        for binary, owner, name in (
+            ('nova-api', compute_api.API.__mro__[1], '_get_volumes_for_bdms'),
+            (
+                'nova-conductor',
+                conductor_manager.ComputeTaskManager,
+                '_bury_in_cell0',
+            ),
+            (
+                'nova-scheduler',
+                scheduler_manager.SchedulerManager,
+                '_get_sorted_hosts',
+            ),
+        ):
+            with fixtures.MockPatchObject(owner, name, lambda self, new: 0):
+                message = self.refusal(binary)
+            self.assertIn(f'{name} takes (self, new)', message)
+
+        self.useFixture(
+            fixtures.MonkeyPatch(
+                'nova.weights.normalize', fixtures.MonkeyPatch.delete
+            )
+        )
+        self.assertIn('normalize is missing', self.refusal('nova-scheduler'))
+
+    def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
+        self.assertEqual([], self.logged('is tested up to Nova'))
+        self.useFixture(fixtures.MockPatchObject(seams, 'NEWEST_TESTED', 27))
+
+        self.start_scheduler('newer')
+
+        (line,) = self.logged('is tested up to Nova 27')
+        self.assertIn('WARNING', line)
