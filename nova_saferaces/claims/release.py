@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 import contextlib
 from typing import Any
 import uuid
@@ -137,9 +137,35 @@ def hand_back_source(
 def sweep(context: Any) -> None:
     """Free what landed after its request was given up or cut short."""
     due = [e for e in journal.due_for_sweep() if not e.writer_is_alive]
-    free_buried(context, {e.instance_uuid for e in due if not e.facts.is_move})
+    _sweep_builds(context, [entry for entry in due if not entry.facts.is_move])
     _sweep_moves(context, (entry for entry in due if entry.facts.is_move))
     journal.mark_swept(due)
+
+
+def _sweep_builds(context: Any, entries: Sequence[journal.Entry]) -> None:
+    found = servers.look_up(context, {e.instance_uuid for e in entries})
+    dead = {
+        entry.instance_uuid
+        for entry in entries
+        if _is_dead_build(entry, found[entry.instance_uuid])
+    }
+    for instance_uuid in dead:
+        if allocations.delete(context, instance_uuid):
+            LOG.info('Freed the claim of failed build %s', instance_uuid)
+
+
+def _is_dead_build(entry: journal.Entry, server: servers.Server) -> bool:
+    if not server.tracked:
+        return entry.facts.tracked  # Only deletion takes its mapping away.
+    if not server.reachable:
+        return False
+    # ERROR alone is no proof: an operator may set it during a build.
+    was_failed_by_conductor = (
+        entry.state == journal.ABANDONED
+        and server.vm_state == 'error'
+        and not (server.host or server.task_state or server.move)
+    )
+    return server.is_buried or server.deleted or was_failed_by_conductor
 
 
 def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:

@@ -15,8 +15,6 @@ from oslo_log import log as logging
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import dispatch
 from nova_saferaces.conductor import give_up
@@ -152,7 +150,7 @@ class Builds(manager.ComputeTaskManager):
             _mark_done(failed)
         # First, so that a server seen in ERROR holds nothing.
         for uuid in failed:
-            free_unbuilt(context, uuid)
+            give_up.free_unbuilt(context, uuid)
         super()._cleanup_build_artifacts(
             context,
             exc,
@@ -191,7 +189,9 @@ class Builds(manager.ComputeTaskManager):
                     tags,
                     {uuid: cell},
                 )
-            elif not servers.look_up_mappings([uuid])[uuid].deleted:
+            elif _is_deleted(uuid):
+                give_up.free_unbuilt(context, uuid)
+            else:
                 self._bury_in_cell0(
                     context,
                     spec,
@@ -202,14 +202,6 @@ class Builds(manager.ComputeTaskManager):
                 )
         except Exception:
             LOG.exception('Cannot end the failed build of server %s', uuid)
-
-
-def free_unbuilt(context: Any, instance_uuid: str) -> None:
-    """Free a server that this conductor holds and will send to no host."""
-    try:
-        allocations.delete(context, instance_uuid)
-    except placement.Unavailable as error:
-        LOG.warning('Cannot free failed build %s: %s', instance_uuid, error)
 
 
 @contextlib.contextmanager
@@ -244,6 +236,11 @@ def _mark_done(instance_uuids: Iterable[str]) -> None:
     batch = dispatch.current_batch()
     if batch:
         batch.done.update(instance_uuids)
+
+
+def _is_deleted(instance_uuid: str) -> bool:
+    server = servers.look_up_mappings([instance_uuid])[instance_uuid]
+    return server.deleted or not server.tracked
 
 
 def _created(context: Any, instance_uuid: str, host: Any) -> tuple[Any, Any]:

@@ -73,9 +73,26 @@ def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
     try:
         release.free_buried(context, instance_uuids)
     except placement.Unavailable as error:
-        LOG.warning('Claims of failed builds are left to the sweep: %s', error)
-        facts = journal.Facts(key='', shape='', is_move=False, tracked=True)
-        release.abandon(dict.fromkeys(instance_uuids, facts))
+        _leave_to_sweep(instance_uuids, error)
+
+
+def free_unbuilt(context: Any, instance_uuid: str) -> None:
+    """Free a server that this conductor holds and will send to no host."""
+    try:
+        allocations.delete(context, instance_uuid)
+    except placement.Unavailable as error:
+        _leave_to_sweep([instance_uuid], error)
+
+
+def _leave_to_sweep(instance_uuids: Collection[str], why: Exception) -> None:
+    """Never raises. A cell's conductor has to leave it to the audit."""
+    LOG.warning('Cannot yet free builds %s: %s', sorted(instance_uuids), why)
+    facts = journal.Facts(key='', shape='', is_move=False, tracked=True)
+    try:
+        if schema.is_available():
+            release.abandon(dict.fromkeys(instance_uuids, facts))
+    except Exception as error:
+        LOG.warning('Nor can that be noted for the sweep: %r', error)
 
 
 def after_failed_move(context: Any, instance_uuid: str) -> None:

@@ -15,8 +15,8 @@ from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import alternates
-from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import give_up
 
 LOG = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Reschedules(manager.ComputeTaskManager):
             _current.client = None
         # Nova claims the alternate, and only then notices a deletion.
         if conf.is_on('release_claims') and _look_up(context, uuid).deleted:
-            builds.free_unbuilt(context, uuid)
+            give_up.free_unbuilt(context, uuid)
 
     def _cleanup_when_reschedule_fails(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -73,7 +73,7 @@ class Reschedules(manager.ComputeTaskManager):
             conf.is_on('release_claims')
             and _look_up(context, instance.uuid).awaits_first_host
         ):
-            builds.free_unbuilt(context, instance.uuid)
+            give_up.free_unbuilt(context, instance.uuid)
         super()._cleanup_when_reschedule_fails(
             context, instance, *args, **kwargs
         )

@@ -1,5 +1,9 @@
+import gc
 import os
 import sys
+
+# Nova's fixtures make so many objects that collecting takes much of a run.
+gc.set_threshold(50000, 20, 20)
 
 os.environ.setdefault(
     'OS_WSGI__API_PASTE_CONFIG',

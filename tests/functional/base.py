@@ -4,6 +4,8 @@ import collections
 import functools
 import inspect
 import json
+import pathlib
+import re
 import time
 import uuid
 
@@ -89,6 +91,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             enabled_filters=[*enabled, *self.EXTRA_FILTERS],
             group='filter_scheduler',
         )
+        self.flags(api_paste_config=self._only_v2_1(), group='wsgi')
         self.configure()
         self.useFixture(nova_fixtures.RealPolicyFixture())
         self.neutron = self.useFixture(nova_fixtures.NeutronFixture(self))
@@ -116,6 +119,14 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             self._start_compute(host)
         self.flavor = self.make_flavor()
         self.addCleanup(self.wire.heal)
+
+    def _only_v2_1(self):
+        """The legacy mount builds a second router, a tenth of set-up."""
+        text = pathlib.Path(cfg.CONF.wsgi.api_paste_config).read_text()
+        directory = self.useFixture(fixtures.TempDir()).path
+        path = pathlib.Path(directory, 'api-paste.ini')
+        path.write_text(re.sub(r'(?m)^/v2/\+:.*\n', '', text))
+        return str(path)
 
     def configure(self):
         """Set options that services read when they start."""

@@ -5,6 +5,7 @@ import functools
 import fixtures
 from keystoneauth1 import exceptions
 from nova.scheduler.client import report
+import requests
 
 
 class PlacementWire(fixtures.Fixture):
@@ -60,6 +61,12 @@ def is_search(method, url):
 
 def down(send):
     raise exceptions.ConnectFailure('connection refused')
+
+
+def unwell(send):
+    response = requests.Response()
+    response.status_code = 503
+    return response
 
 
 def lose_reply(send):

@@ -8,6 +8,7 @@ from nova import objects
 from nova.conductor import manager
 
 from tests.functional import base
+from tests.functional import faults
 from tests.functional import interleave
 
 
@@ -85,6 +86,38 @@ class Dispatch(base.Cloud):
 
         self.assertEqual({'ERROR': 2}, self.statuses())
         self.assertEqual({}, self.ledger())
+
+    @base.race
+    def test_a_failure_during_an_outage_is_freed_later(self):
+        def over_quota(*args, **kwargs):
+            self.wire.on(faults.anything, faults.down)
+            raise exception.TooManyInstances('over quota')
+
+        self.wrap(manager.ComputeTaskManager, '_recheck_quota', over_quota)
+        self.build()
+        self.wire.heal()
+
+        self.sweep()
+
+        self.assertEqual({}, self.ledger())
+
+    @base.race
+    def test_so_is_a_server_that_was_deleted_while_it_was_scheduled(self):
+        def delete_and_go_down(real, *args, **kwargs):
+            hosts = real(*args, **kwargs)
+            (server,) = self.api.get_servers()
+            self.api.delete_server(server['id'])
+            self.wire.on(faults.anything, faults.unwell)
+            return hosts
+
+        self.wrap(type(self.tasks), '_schedule_instances', delete_and_go_down)
+        self.build()
+        self.wire.heal()
+
+        self.sweep()
+
+        self.assertEqual({}, self.ledger())
+        self.assertEqual([], self.api.get_servers())
 
     @base.race
     def test_a_second_delivery_leaves_the_running_server_alone(self):
