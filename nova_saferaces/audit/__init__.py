@@ -1,0 +1,1 @@
+"""Finds drift between Nova and placement, and mends what is provable."""

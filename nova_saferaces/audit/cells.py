@@ -1,0 +1,58 @@
+"""The cells' databases, and which of them have failed to answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+from nova.db.main import api as cell_db
+import sqlalchemy as sa
+
+from nova_saferaces.claims import servers
+
+
+class Cells:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self.mappings = {
+            cell.uuid: cell
+            for cell in objects.CellMappingList.get_all(context)
+        }
+        #: Not asked again, so that a dead cell costs one timeout.
+        self.down: set[str] = set()
+
+    def rows(
+        self, query: Any, among: Collection[str] | None = None
+    ) -> list[tuple[str, Any]]:
+        """(cell, row) pairs from the cells that answer, cell0 included."""
+        asked = set(self.mappings if among is None else among) - self.down
+        answers = servers.ask_cells(
+            self._context,
+            lambda _, conn: conn.execute(query).all(),
+            asked,
+            cell0=True,
+        )
+        self.down |= asked - set(answers)
+        return [(cell, row) for cell in answers for row in answers[cell]]
+
+    def context_of(self, cell: str) -> Any:
+        mapping = self.mappings[cell]
+        with nova_context.target_cell(self._context, mapping) as context:
+            return context
+
+    def write(
+        self, cell: str, work: Callable[[sa.engine.Connection], None]
+    ) -> None:
+        context = self.context_of(cell)
+        manager = cell_db.get_context_manager(context)
+        with manager.writer.connection.using(context) as conn:
+            work(conn)
+
+    def gaps(self) -> list[str]:
+        return [
+            f'the database of cell {self.mappings[cell].name or cell} did '
+            f'not answer; whatever it might own was left out'
+            for cell in sorted(self.down)
+        ]

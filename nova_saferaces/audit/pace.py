@@ -1,0 +1,61 @@
+"""How fast an audit works, and how it says where it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+import time
+from typing import TypeVar
+
+T = TypeVar('T')
+R = TypeVar('R')
+
+
+class Pace:
+    def __init__(
+        self,
+        progress: Callable[[str], None] = lambda text: None,
+        rest: float = 0,
+        width: int = 1,
+    ) -> None:
+        """Rest `rest` seconds for each of work; make `width` calls at once.
+
+        `progress` is called after every step, and may raise to stop the work.
+        """
+        self.rest = rest
+        self._progress = progress
+        self._width = width
+        self._awake_since = time.monotonic()
+
+    def step(self, text: str) -> None:
+        self._progress(text)
+        if self.rest:
+            time.sleep(self.rest * (time.monotonic() - self._awake_since))
+            self._awake_since = time.monotonic()
+
+    def walk(self, doing: str, items: Sequence[T]) -> Iterator[T]:
+        for done, item in enumerate(items, 1):
+            yield item
+            self.step(f'{doing}: {100 * done // len(items)}%')
+
+    def map(
+        self, doing: str, work: Callable[[T], R], items: Sequence[T]
+    ) -> dict[T, R]:
+        if len(items) <= 2:
+            return {item: work(item) for item in items}
+        return dict(self.stream(doing, work, items))
+
+    def stream(
+        self, doing: str, work: Callable[[T], R], items: Sequence[T]
+    ) -> Iterator[tuple[T, R]]:
+        if self._width == 1:
+            for item in self.walk(doing, items):
+                yield item, work(item)
+            return
+        pool = futures.ThreadPoolExecutor(self._width)
+        try:
+            results = pool.map(work, items)
+            for item in self.walk(doing, items):
+                yield item, next(results)
+        finally:
+            pool.shutdown(cancel_futures=True)

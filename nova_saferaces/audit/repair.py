@@ -1,0 +1,182 @@
+"""Mends findings one at a time: read again, journal, write."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+import functools
+from typing import Any
+
+from nova import exception
+
+from nova_saferaces import mirror
+from nova_saferaces import placement
+from nova_saferaces.audit import aggregates
+from nova_saferaces.audit import cases
+from nova_saferaces.audit import findings
+from nova_saferaces.audit import journal
+from nova_saferaces.audit import outcomes
+from nova_saferaces.audit import stuck
+from nova_saferaces.audit import verdicts
+from nova_saferaces.audit.cloud import Cloud
+from nova_saferaces.audit.findings import Finding
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import request as requests
+
+_STUCK = (findings.STUCK_SCHEDULING, findings.STUCK_OPERATION)
+_GIVING_UP = 'End the operation, then mend what the server holds'
+
+
+class Repair:
+    def __init__(
+        self,
+        cloud: Cloud,
+        log: journal.Writer | None,
+        consumers: Collection[str] = (),
+        give_up: Collection[str] = (),
+    ) -> None:
+        """Without a journal it is a dry run."""
+        self._cloud = cloud
+        self._log = log
+        self._consumers = consumers
+        self._give_up = give_up
+
+    def run(self, found: Sequence[Finding]) -> outcomes.Tally:
+        tally = outcomes.Tally()
+        for finding in self._cloud.pace.walk('Repairing', found):
+            step = functools.partial(self._mend, finding)
+            tally.run(finding.kind, finding.subject, step)
+        return tally
+
+    def is_named(self, finding: Finding) -> bool:
+        if finding.kind == findings.UNKNOWN:
+            return finding.subject in self._consumers
+        is_server = isinstance(finding.basis, verdicts.Case)
+        return is_server and finding.subject in self._give_up
+
+    def _mend(self, finding: Finding) -> tuple[str, str]:
+        if finding.kind == findings.NO_CONSUMER and self._log:
+            if not self._cloud.ledger.unlisted_usage(finding.basis):
+                return outcomes.NOT_NEEDED, 'It is accounted for now'
+        if not finding.repairable and not self.is_named(finding):
+            return outcomes.MANUAL, finding.remedy
+        if isinstance(finding.basis, aggregates.Membership):
+            return self._mend_membership(finding)
+        if not self._log:
+            return self._mend_case(finding, None)
+        with self._cloud.lease(requests.lease_name(finding.subject)) as lease:
+            return self._mend_case(finding, lease)
+
+    def _mend_case(self, finding: Finding, lease: Any) -> tuple[str, str]:
+        cloud, is_named = self._cloud, self.is_named(finding)
+        case = finding.basis
+        if self._log:
+            case = self._read_again(case)
+            if not cases.is_old(cloud, case):
+                raise allocations.Changed()
+        now = verdicts.judge(case, cloud.topology, cloud.size_of, is_named)
+        done = []
+        if now and now.kind in _STUCK and is_named:
+            if not self._log:
+                return outcomes.PLANNED, _GIVING_UP
+            stuck.give_up(cloud, now, self._log)
+            done.append('Ended the operation')
+            record = cloud.records.read_one(finding.subject)
+            case = self._read_again(case._replace(record=record))
+            now = verdicts.judge(case, cloud.topology, cloud.size_of, True)
+        if not now:
+            if done:
+                return outcomes.DONE, done[0]
+            return outcomes.NOT_NEEDED, 'It is right now'
+        detail = '. '.join([*done, now.remedy])
+        if not now.repairable:
+            return outcomes.MANUAL, detail
+        if not self._log:
+            return outcomes.PLANNED, detail
+        self._write_allocations(now, lease, self._log)
+        if cloud.records.read_one(now.subject).situation != (
+            case.record.situation
+        ):
+            # Generations do not guard a consumer that was made anew.
+            return outcomes.CHANGED, 'It moved during the write; audit again'
+        return outcomes.DONE, detail
+
+    def _read_again(self, case: verdicts.Case) -> verdicts.Case:
+        for fresh in cases.read_again(self._cloud, [case]):
+            return fresh
+        raise allocations.Changed()
+
+    def _write_allocations(
+        self, finding: Finding, lease: Any, log: journal.Writer
+    ) -> None:
+        cloud, case = self._cloud, finding.basis
+        before = {c: case.holdings[c] for c in case.mended}
+        owners = [holding.owner for holding in before.values()]
+        owner = next(filter(None, owners), None) or case.record.row.owner
+        entry = {
+            'kind': finding.kind,
+            'subject': finding.subject,
+            'change': 'allocations',
+            'situation': case.record.situation,
+            'owner': list(owner),
+            'consumers': {
+                consumer: {
+                    'before': before[consumer].amounts,
+                    'after': after,
+                    'type': before[consumer].consumer_type,
+                }
+                for consumer, after in case.mended.items()
+            },
+        }
+
+        def check() -> None:
+            if cloud.records.read_one(finding.subject) != case.record:
+                raise allocations.Changed()
+            if lease:
+                lease.check()
+
+        with log.before(entry, outcomes.NOT_WRITTEN):
+            check()
+            allocations.write(
+                cloud.context,
+                [
+                    allocations.Change(consumer, before[consumer], after)
+                    for consumer, after in case.mended.items()
+                ],
+                owner,
+                check,
+            )
+
+    def _mend_membership(self, finding: Finding) -> tuple[str, str]:
+        if not self._log:
+            return outcomes.PLANNED, finding.remedy
+        cloud, membership = self._cloud, finding.basis
+        aggregate, node = membership.aggregate, membership.node
+        entry = {
+            'kind': finding.kind,
+            'subject': finding.subject,
+            'change': 'membership',
+            'aggregate': aggregate,
+            'provider': node.uuid,
+            'host': node.host,
+            'before': not membership.in_nova,
+        }
+        with cloud.lease(mirror.LEASE):
+            state = aggregates.read_again(cloud, membership)
+            if not state:
+                raise allocations.Changed()
+            now, generation = state
+            with self._log.before(entry, outcomes.NOT_WRITTEN):
+                cloud.ledger.set_aggregates(
+                    node.uuid, now ^ {aggregate}, generation
+                )
+            if (
+                aggregates.is_member(aggregate, node.host)
+                == membership.in_nova
+            ):
+                return outcomes.DONE, finding.remedy
+            # A stock API takes no lease, and has just changed it.
+            try:
+                mirror.copy_membership(cloud.context, aggregate, node.host)
+            except exception.NovaException as error:
+                raise placement.Unavailable(str(error)) from error
+            raise allocations.Changed()

@@ -1,0 +1,57 @@
+"""One whole audit. It writes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from nova_saferaces.audit import aggregates
+from nova_saferaces.audit import cases
+from nova_saferaces.audit import findings
+from nova_saferaces.audit import groups
+from nova_saferaces.audit import topology
+from nova_saferaces.audit.cloud import Cloud
+
+
+def run(cloud: Cloud) -> findings.Report:
+    providers = list(cloud.topology.providers)
+    held, overused = cloud.ledger.scan(providers, cloud.pace)
+    docket = cases.Docket(cloud)
+    docket.hear_all(held)
+    found = [
+        *docket.findings,
+        *_usage_without_consumer(cloud, overused),
+        *aggregates.differences(cloud),
+        *aggregates.hosts_in_two_zones(),
+        *groups.broken(cloud),
+    ]
+    found.sort(
+        key=lambda f: (findings.KINDS.index(f.kind), f.subject, f.evidence)
+    )
+    return findings.Report(
+        found,
+        cloud.cells.gaps(),
+        len(cloud.topology.live_nodes),
+        docket.servers,
+        docket.left_alone,
+    )
+
+
+def _usage_without_consumer(
+    cloud: Cloud, providers: Sequence[str]
+) -> Iterator[findings.Finding]:
+    for provider, unlisted in cloud.pace.stream(
+        'Checking usage', cloud.ledger.unlisted_usage, providers
+    ):
+        if unlisted:
+            yield findings.Finding(
+                findings.NO_CONSUMER,
+                cloud.topology.providers[provider].name,
+                'Capacity is in use by allocations that have no consumer',
+                f'provider {provider} has {topology.spell(unlisted)} more in '
+                f'use than its consumers hold',
+                'Repair mends those of live servers, which show as missing. '
+                'For what is left, "placement-manage db '
+                'online_data_migrations" brings the consumers back; then run '
+                'repair again',
+                basis=provider,
+            )

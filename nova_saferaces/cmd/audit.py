@@ -1,0 +1,104 @@
+"""nova-saferaces audit."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from oslo_config import cfg
+
+from nova_saferaces.audit import findings
+from nova_saferaces.cmd import base
+
+# Placement calls at once.
+_WIDTH = 4
+
+
+class Surveyor(base.Lister):
+    """What audit and repair share."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--grace',
+            metavar='SECONDS',
+            type=_seconds,
+            help='leave alone what changed more lately than this '
+            '(default: [saferaces] audit_grace)',
+        )
+        parser.add_argument(
+            '--kind',
+            action='append',
+            default=[],
+            metavar='KIND',
+            choices=findings.KINDS,
+            help='only findings of this kind; may be repeated: %(choices)s',
+        )
+        return parser
+
+    def connect(self, parsed_args: argparse.Namespace) -> Any:
+        from nova import context
+
+        from nova_saferaces import reach
+        from nova_saferaces.audit.cloud import Cloud
+        from nova_saferaces.audit.pace import Pace
+
+        reach.api_database()
+        reach.placement()
+        grace = parsed_args.grace
+        return Cloud(
+            context.get_admin_context(),
+            cfg.CONF.saferaces.audit_grace if grace is None else grace,
+            Pace(self.progress, width=_WIDTH),
+        )
+
+    def survey(
+        self, cloud: Any, parsed_args: argparse.Namespace
+    ) -> list[findings.Finding]:
+        from nova_saferaces.audit import survey
+
+        report = survey.run(cloud)
+        kinds = parsed_args.kind or findings.KINDS
+        found = [each for each in report.findings if each.kind in kinds]
+        if self.app_args.verbose_level:
+            self.say(
+                f'Nodes: {report.nodes}. Servers: {report.servers}. '
+                f'Busy or lately changed, so left alone: {report.left_alone}. '
+                f'Findings: {len(found)}.'
+            )
+        return found
+
+    def admit_gaps(self, cloud: Any) -> None:
+        for gap in cloud.cells.gaps():
+            self.partial(gap)
+
+
+class Audit(Surveyor):
+    """Find drift between Nova and placement. Changes nothing."""
+
+    COLUMNS = (
+        'Kind',
+        'Subject',
+        'Problem',
+        'Evidence',
+        'Remedy',
+        'Repairable',
+    )
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+        cloud = self.connect(parsed_args)
+        found = self.survey(cloud, parsed_args)
+        self.admit_gaps(cloud)
+        self.found = bool(found)
+        return self.COLUMNS, [
+            [getattr(each, column.lower()) for column in self.COLUMNS]
+            for each in found
+        ]
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or len(text) > 10:
+        raise argparse.ArgumentTypeError(
+            f'{text!r} is not a whole number of seconds, such as 3600'
+        )
+    return int(text)

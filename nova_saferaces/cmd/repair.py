@@ -1,0 +1,102 @@
+"""nova-saferaces repair."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from typing import Any
+import uuid
+
+from nova_saferaces.cmd import audit
+
+
+class Repair(audit.Surveyor):
+    """Mend what the audit can prove wrong. A dry run unless --apply."""
+
+    COLUMNS = ('Kind', 'Subject', 'Outcome', 'Detail')
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            '--apply', action='store_true', help='make the changes'
+        )
+        parser.add_argument(
+            '--journal',
+            metavar='FILE',
+            help='a new file for the old state '
+            '(default: a dated one in the current directory)',
+        )
+        for flag, what in (
+            ('--consumer', 'also free this consumer, which no cell knows'),
+            ('--give-up', "also end this server's stuck operation"),
+        ):
+            parser.add_argument(
+                flag,
+                metavar='UUID',
+                type=_uuid,
+                action='append',
+                default=[],
+                help=f'{what}; may be repeated',
+            )
+        parser.add_argument(
+            '--undo',
+            metavar='FILE',
+            help='restore the state in this journal instead',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+        work = self._repair if parsed_args.undo is None else self._undo
+        tally = work(parsed_args)
+        if tally.failure:
+            self.partial(tally.failure)
+        self.found |= not tally.is_all_well
+        if tally.outcomes and not parsed_args.apply:
+            self.say('This was a dry run; --apply makes the changes.')
+        return self.COLUMNS, tally.outcomes
+
+    def _repair(self, args: argparse.Namespace) -> Any:
+        from nova_saferaces.audit import journal
+        from nova_saferaces.audit import repair
+
+        with contextlib.ExitStack() as stack:
+            log = None
+            if args.apply:
+                log = journal.Writer(
+                    args.journal or journal.default_name(),
+                    lambda path: self.say(f'The journal is {path}'),
+                )
+                stack.enter_context(log).check()
+            cloud = self.connect(args)
+            found = self.survey(cloud, args)
+            mender = repair.Repair(cloud, log, args.consumer, args.give_up)
+            named = {each.subject for each in found if mender.is_named(each)}
+            for name in sorted({*args.consumer, *args.give_up} - named):
+                self.found = True
+                self.say(
+                    f'nova-saferaces: {name} is left alone: no finding asks '
+                    f'for that option, or it changed within the grace period'
+                )
+            tally = mender.run(found)
+        self.admit_gaps(cloud)
+        return tally
+
+    def _undo(self, args: argparse.Namespace) -> Any:
+        from nova_saferaces import causes
+        from nova_saferaces.audit import journal
+        from nova_saferaces.audit import undo
+
+        if args.journal or args.consumer or args.give_up or args.kind:
+            raise causes.Failure(
+                '--undo restores a whole journal; it does not go with '
+                '--journal, --consumer, --give-up or --kind'
+            )
+        entries = journal.read(args.undo)
+        return undo.run(self.connect(args), entries, args.apply)
+
+
+def _uuid(text: str) -> str:
+    try:
+        return str(uuid.UUID(text.strip()))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f'{text!r} is not a UUID') from None
