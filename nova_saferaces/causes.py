@@ -78,6 +78,16 @@ def of_placement(error: BaseException) -> str:
     return f'placement is unavailable: {text}'
 
 
+def of_broker(name: str, error: BaseException) -> str:
+    if isinstance(error, ValueError):
+        # Its text quotes a piece of the URL.
+        return f'the URL of {name} is malformed'
+    text = one_line(error)
+    if re.search('ACCESS_REFUSED|NOT_ALLOWED', text):
+        return f'{name} refused access: {text}'
+    return f'{name} is unreachable: {text}'
+
+
 def one_line(what: object) -> str:
     if isinstance(what, cfg.NoSuchOptError):
         # The name that it quotes is often the end of a password.

@@ -6,10 +6,13 @@ Nova is imported only when a command runs, so that --help is quick.
 from __future__ import annotations
 
 import argparse
+import codecs
 from collections.abc import Iterable, Iterator, Sequence
 import contextlib
 import logging
+import pathlib
 import re
+import textwrap
 import time
 import traceback
 from typing import Any
@@ -26,6 +29,8 @@ FOUND = 1
 UNSURE = 2
 
 _PROGRESS_EVERY = 2
+# As long as Nova waits for a cell.
+_DATABASE_SILENCE = 60
 # What a spreadsheet would run, and what a terminal would obey.
 _FORMULA = re.compile(r'\s*[=+\-@]')
 _CONTROL = re.compile(r'[\x00-\x09\x0b-\x1f\x7f-\x9f]')
@@ -45,10 +50,18 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 10**6:
+        raise argparse.ArgumentTypeError(f'not from 1 to 999999: {text}')
+    return int(text)
+
+
 def load_config(arguments: Sequence[str]) -> None:
     """Read nova.conf, and make Nova's objects and databases usable."""
     from nova import config
     from nova import objects
+    import oslo_messaging as messaging
+    import sqlalchemy as sa
 
     from nova_saferaces import causes
 
@@ -56,18 +69,37 @@ def load_config(arguments: Sequence[str]) -> None:
     for group in ('api_database', 'database'):
         # A person is waiting; a service would retry for minutes.
         cfg.CONF.set_override('max_retries', 0, group=group)
+    sa.event.listen(sa.engine.Engine, 'do_connect', _limit_silence)
     objects.register_all()
+    # Registers transport_url, from which cells' URLs are filled in.
+    messaging.TransportURL.parse(cfg.CONF, 'fake:/')
     try:
         config.parse_args(['nova-saferaces', *arguments], init_rpc=False)
     except cfg.ConfigFileParseError as error:
-        # Without the line itself, which may hold a password.
-        where = re.split(r': [\'"]', error.msg)[0]
-        raise causes.Failure(f'cannot parse a file {where}') from None
+        raise causes.Failure(_parse_failure(error)) from None
     except UnicodeDecodeError:
         raise causes.Failure(
             'a configuration file is not in the encoding of this locale; '
             'save it as UTF-8'
         ) from None
+
+
+def _limit_silence(dialect: Any, record: Any, args: Any, options: Any) -> None:
+    if dialect.driver in ('pymysql', 'mysqldb'):
+        options.setdefault('read_timeout', _DATABASE_SILENCE)
+
+
+def _parse_failure(error: cfg.ConfigFileParseError) -> str:
+    path = pathlib.Path(error.config_file)
+    if path.read_bytes().startswith(codecs.BOM_UTF8):
+        cause = 'it starts with a byte order mark; save it without one'
+    else:
+        # Without the line itself, which may hold a password.
+        found = re.search(
+            r'at (?:.*:|line )(\d+), (.*?)(: [\'"]|: None|$)', error.msg
+        )
+        cause = f'line {found[1]}: {found[2]}' if found else 'bad syntax'
+    return f'Nova cannot parse {path}: {cause}'
 
 
 class Command(command.Command):
@@ -134,8 +166,8 @@ class Command(command.Command):
             undo.enter_context(warnings.catch_warnings())
             warnings.simplefilter('ignore')
             # Debug records hold whole requests.
-            undo.callback(logging.disable, logging.root.manager.disable)
-            logging.disable(logging.DEBUG)
+            undo.callback(logging.root.setLevel, logging.root.level)
+            logging.root.setLevel(logging.INFO)
             if self.app_args.verbose_level < 2:
                 # For good: a call that we gave up on may still be logging.
                 for handler in logging.root.handlers:
@@ -147,6 +179,9 @@ class Command(command.Command):
 class Lister(Command, lister.Lister):
     """`take_action` returns (columns, rows). Cells may be lists or dicts."""
 
+    #: The width at which a table's cells go on in another line.
+    wrap_at: int | None = None
+
     def produce_output(
         self,
         parsed_args: argparse.Namespace,
@@ -156,6 +191,8 @@ class Lister(Command, lister.Lister):
         if parsed_args.formatter not in ('json', 'yaml'):
             render = _csv_cell if parsed_args.formatter == 'csv' else _cell
             data = [[render(value) for value in row] for row in data]
+        if parsed_args.formatter == 'table' and self.wrap_at:
+            data = [[_wrapped(c, self.wrap_at) for c in row] for row in data]
         return super().produce_output(parsed_args, column_names, data)
 
 
@@ -167,6 +204,14 @@ def _cell(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return ', '.join(str(_cell(item)) for item in value)
     return '' if value is None else _printable(str(value))
+
+
+def _wrapped(cell: Any, width: int) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    return textwrap.fill(
+        cell, width, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def _csv_cell(value: Any) -> Any:

@@ -1,0 +1,61 @@
+"""nova-saferaces explain."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from nova_saferaces.cmd import base
+
+
+class Explain(base.Lister):
+    """Replay a server's request now, without claiming, step by step.
+
+    Exits 0 if a host could take the server, 1 if none could, and 2 if it
+    could not tell. With --host, that host alone counts.
+    """
+
+    wrap_at = 70
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument('server', help="the server's UUID or name")
+        parser.add_argument(
+            '--host', help='say why this compute host or node is out'
+        )
+        parser.add_argument(
+            '--top',
+            type=base.positive,
+            default=5,
+            metavar='N',
+            help='how many of the best hosts to show (default: %(default)s)',
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+        from nova import context as nova_context
+
+        from nova_saferaces import causes
+        from nova_saferaces import reach
+        from nova_saferaces import services
+        from nova_saferaces.explain import account
+        from nova_saferaces.explain import read_only
+
+        try:
+            services.check_settings()
+            reach.api_database()
+            reach.placement()
+            self.progress('Replaying the request.')
+            with read_only.never_committing():
+                story = account.Account(
+                    nova_context.get_admin_context(),
+                    parsed_args.server,
+                    parsed_args.host,
+                )
+                rows = list(story.rows(parsed_args.top))
+        except services.Refusal as refusal:
+            raise causes.Failure(refusal.cause) from None
+        self.found = not story.has_host
+        if story.gaps:
+            self.partial('; '.join(story.gaps))
+        return [name.title() for name in account.Row._fields], rows

@@ -1,0 +1,1 @@
+"""Replays a request for `nova-saferaces explain`, claiming nothing."""

@@ -1,0 +1,162 @@
+"""Takes a request through the scheduler's own steps, short of claiming."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+import types
+from typing import Any
+
+from nova import exception
+from nova.scheduler import weights
+from oslo_config import cfg
+
+from nova_saferaces import conf
+from nova_saferaces import services
+from nova_saferaces.claims import allocations
+from nova_saferaces.claims import groups
+from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import servers
+from nova_saferaces.db import schema
+from nova_saferaces.explain import sieve
+from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.scheduler import driver
+from nova_saferaces.scheduler import outcomes
+from nova_saferaces.scheduler import recall
+
+CONF = cfg.CONF
+
+PLACEMENT = 'placement'
+# A cloud that has never been protected lacks the tables that these read.
+_NEED_TABLES = ('idempotent_claims', 'verify_aggregates')
+_NOT_NAMED = 'the request names another host, or excludes this one'
+
+
+class Replay:
+    def __init__(
+        self,
+        context: Any,
+        spec: Any,
+        silent_cells: Collection[str],
+        watched: Collection[str],
+    ) -> None:
+        """`watched` are the nodes whose filters' remarks are wanted."""
+        self.steps: list[sieve.Step] = []
+        self.candidates: Any = None
+        #: Nova's WeighedHosts that have room, best first.
+        self.ranked: list[Any] = []
+        #: Each weigher's share of the weight, by node UUID.
+        self.shares: dict[str, dict[str, float]] = {}
+        self._watched = watched
+
+        if schema.version() is None:
+            for switch in _NEED_TABLES:
+                CONF.set_override(switch, False, group='saferaces')
+        self._hosts = services.scheduler_classes()[1]()
+        # No compute host reports to us.
+        self._hosts.track_instance_changes = False
+        self._hosts.start()
+        attempt = attempts.Attempt(
+            requests.Request(context, spec, [spec.instance_uuid]),
+            alternates=0,
+            has_notified=True,
+            is_dry_run=True,
+        )
+        with self._hosts.current_view():
+            self._hosts.enabled_cells = [
+                cell
+                for cell in self._hosts.enabled_cells
+                if cell.uuid not in silent_cells
+            ]
+            self._run(attempt)
+            while not self.ranked and self._widens(attempt):
+                self._run(attempt)
+
+    def _widens(self, attempt: attempts.Attempt) -> bool:
+        return bool(self.candidates and attempt.widen(self.candidates.cut_at))
+
+    def _run(self, attempt: attempts.Attempt) -> None:
+        self.steps = []
+        try:
+            snapshot = self._observe(attempt)
+        except (outcomes.Refusal, exception.NoValidHost) as refusal:
+            self._step('request', set(), str(refusal))
+            return
+        self.candidates = snapshot.candidates
+        self._step(PLACEMENT, set(snapshot.candidates.by_provider), '')
+        self._step(
+            'cells',
+            set(snapshot.hosts),
+            'its cell is disabled, or it has no compute service',
+        )
+        if conf.is_on('exhaustive_search'):
+            snapshot.drop_unmapped([h.host for h in snapshot.hosts.values()])
+            self._step(
+                'host mappings',
+                set(snapshot.hosts),
+                'it is not mapped to its cell; run "nova-manage cell_v2 '
+                'discover_hosts"',
+            )
+        draft = snapshot.draft()
+        if snapshot.in_flight:
+            self._step(
+                'claims in flight',
+                sieve.uuids(draft.hosts),
+                'claims that are on their way take its room',
+            )
+        self._weigh(self._filter(draft), draft)
+
+    def _observe(self, attempt: attempts.Attempt) -> Any:
+        request = attempt.request
+        (uuid,) = request.instance_uuids
+        standing = recall.Standing(servers.Server(uuid), allocations.Holding())
+        observer = driver.Driver(
+            types.SimpleNamespace(host_manager=self._hosts)
+        )
+        snapshot = observer._observe(attempt, {uuid: standing})
+        group = requests.field(request.spec, 'instance_group')
+        if group and not snapshot.members:
+            # With check_groups off, the conductor would look them up.
+            snapshot.members = groups.Members(
+                request.context, group, [uuid], []
+            )
+        return snapshot
+
+    def _filter(self, draft: Any) -> list[Any]:
+        handler = sieve.FilterHandler(self._watched)
+        self._hosts.filter_handler = handler
+        passed = list(
+            self._hosts.get_filtered_hosts(draft.hosts, draft.spec) or ()
+        )
+        if handler.given is None:
+            self._step('forced host', sieve.uuids(passed), _NOT_NAMED)
+        elif handler.given != sieve.uuids(draft.hosts):
+            self._step('requested host', handler.given, _NOT_NAMED)
+        self.steps += handler.steps
+        return passed
+
+    def _weigh(self, hosts: list[Any], draft: Any) -> None:
+        if not hosts:
+            return
+        self._hosts.weight_handler = handler = weights.HostWeightHandler()
+        self.ranked = [
+            weighed
+            for weighed in self._hosts.get_weighed_hosts(hosts, draft.spec)
+            if draft.room.first_fit(weighed.obj.allocation_candidates)
+        ]
+        if len(self.ranked) < len(hosts):
+            self._step(
+                'room',
+                sieve.uuids(weighed.obj for weighed in self.ranked),
+                'none of the candidates that the filters left it has room',
+            )
+        self.shares = {host.uuid: {} for host in hosts}
+        for weigher in self._hosts.weighers:
+            for each in handler.get_weighed_objects(
+                [weigher], hosts, draft.spec
+            ):
+                if each.weight:
+                    shares = self.shares[each.obj.uuid]
+                    shares[type(weigher).__name__] = round(each.weight, 3)
+
+    def _step(self, name: str, left: set[str], reason: str) -> None:
+        self.steps.append(sieve.Step(name, left, reason))

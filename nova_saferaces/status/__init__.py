@@ -1,0 +1,1 @@
+"""What `nova-saferaces status` finds out. It changes nothing."""

@@ -1,0 +1,87 @@
+"""Whether services that read this configuration could be protected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from nova.scheduler.client import report as placement_client
+from oslo_config import cfg
+from packaging import version
+
+from nova_saferaces import causes
+from nova_saferaces import conf
+from nova_saferaces import reach
+from nova_saferaces import seams
+from nova_saferaces import services
+from nova_saferaces.db import schema
+from nova_saferaces.status import near_misses
+from nova_saferaces.status import report
+from nova_saferaces.status import rights
+
+CONF = cfg.CONF
+
+
+def nova() -> report.Row:
+    differences = {
+        difference: None
+        for service in ('api', 'conductor', 'scheduler')
+        for difference in seams.differences(service)
+    }
+    state, detail = report.OK, None
+    if differences:
+        state = report.PROBLEM
+        detail = f'its internals differ: {"; ".join(differences)}'
+    elif seams.is_newer_than_tested():
+        state = report.WARNING
+        detail = f'newer than Nova {seams.NEWEST_TESTED}, the last one tested'
+    return report.check('nova', state, detail, metadata.version('nova'))
+
+
+def configuration(nova_fits: bool) -> list[report.Row]:
+    findings = near_misses.find(CONF)
+    try:
+        services.check_settings()
+        if nova_fits:
+            services.scheduler_classes()
+        findings += _idle_switches()
+    except services.Refusal as refusal:
+        # Up to where an indented line was taken into the value.
+        cause = causes.one_line(refusal.cause).partition('\\n')[0]
+        findings.append((report.PROBLEM, cause))
+    if all(state != report.PROBLEM for state, _ in findings):
+        verb = 'turns' if near_misses.is_enabled(CONF) else 'does not turn'
+        findings.insert(0, (report.OK, f'{verb} the plugin on'))
+    return [report.check('configuration', *finding) for finding in findings]
+
+
+def _idle_switches() -> Iterator[near_misses.Finding]:
+    for switches in conf.SWITCHES.values():
+        for switch in switches:
+            if CONF.saferaces[switch.name] and not conf.is_on(switch.name):
+                yield (
+                    report.WARNING,
+                    f'{switch.name} is off, since a switch that it needs is',
+                )
+
+
+def database() -> list[report.Row]:
+    reach.api_database()
+    found = schema.version()
+    is_current = (found or '') >= schema.HEAD
+    detail = None
+    if not is_current:
+        detail = f'the first protected service creates version {schema.HEAD}'
+    return [
+        rights.check(is_current),
+        report.check('schema', report.OK, detail, found),
+    ]
+
+
+def placement() -> report.Row:
+    newest = reach.placement()['max_version']
+    needed = placement_client.SAME_SUBTREE_VERSION
+    if version.Version(newest) < version.Version(needed):
+        detail = f'microversion {needed} is needed'
+        return report.check('placement', report.PROBLEM, detail, newest)
+    return report.check('placement', report.OK, version=newest)

@@ -1,0 +1,36 @@
+"""The rows of the report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+OK = 'ok'
+WARNING = 'warning'
+PROBLEM = 'problem'
+PROTECTED = 'protected'
+UNPROTECTED = 'unprotected'
+DOWN = 'down'
+HELD = 'held'
+UNKNOWN = 'unknown'
+
+
+class Row(NamedTuple):
+    kind: str
+    name: str
+    host: str | None = None
+    cell: str | None = None
+    state: str = UNKNOWN
+    version: str | None = None
+    age: float | None = None
+    protections: Sequence[str] | None = None
+    detail: str | None = None
+
+
+def check(
+    name: str,
+    state: str,
+    detail: str | None = None,
+    version: str | None = None,
+) -> Row:
+    return Row('check', name, state=state, version=version, detail=detail)

@@ -1,0 +1,29 @@
+"""Runs nova-saferaces against the cloud that is in this process."""
+
+import collections
+import contextlib
+import io
+import json
+import logging
+from unittest import mock
+
+from nova_saferaces.cmd import base
+from nova_saferaces.cmd import main
+
+Result = collections.namedtuple('Result', 'code rows errors')
+
+
+def run(*arguments):
+    out, errors = io.StringIO(), io.StringIO()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(base, 'load_config'))
+        handlers = list(logging.root.handlers)
+        stack.enter_context(
+            mock.patch.object(logging.root, 'handlers', handlers)
+        )
+        stack.callback(logging.root.setLevel, logging.root.level)
+        stack.enter_context(contextlib.redirect_stdout(out))
+        stack.enter_context(contextlib.redirect_stderr(errors))
+        code = main.main(['--quiet', *arguments, '--format=json'])
+    rows = json.loads(out.getvalue() or '[]')
+    return Result(code, rows, errors.getvalue().splitlines())

@@ -1,0 +1,113 @@
+"""What every command shares: its output, exit codes and error lines."""
+
+import csv
+import io
+import json
+import pathlib
+import subprocess
+import sysconfig
+import types
+
+import fixtures
+from oslo_db import exception as db_exc
+import sqlalchemy as sa
+import testtools
+
+from nova_saferaces import causes
+from nova_saferaces.cmd import base
+
+PROGRAM = pathlib.Path(sysconfig.get_path('scripts'), 'nova-saferaces')
+CELLS = ['=1+1', ' @a', '-2', -2, 'a,"b"\n', '\x1b[2J', ['x', 'y'], None]
+
+
+def run(action, *arguments):
+    class Probe(base.Lister):
+        def configure(self, arguments):
+            pass
+
+        def take_action(self, parsed_args):
+            action(self)
+            return ['Cell', 'Other'], [[cell, 0] for cell in CELLS]
+
+    app = types.SimpleNamespace(stdout=io.StringIO(), stderr=io.StringIO())
+    options = types.SimpleNamespace(config=[], debug=False, verbose_level=1)
+    command = Probe(app, options)
+    code = command.run(command.get_parser('probe').parse_args(arguments))
+    return code, app.stdout.getvalue(), app.stderr.getvalue()
+
+
+class OutputTest(testtools.TestCase):
+    def test_json_keeps_values_and_csv_keeps_them_text(self):
+        _, text, _ = run(id, '--format=json')
+        self.assertEqual(CELLS, [row['Cell'] for row in json.loads(text)])
+
+        _, text, _ = run(id, '--format=csv')
+        cells = [row['Cell'] for row in csv.DictReader(io.StringIO(text))]
+        self.assertEqual(["'=1+1", "' @a", "'-2", '-2', 'a,"b"\n'], cells[:5])
+        self.assertEqual(['x, y', ''], cells[6:])
+
+        self.assertNotIn('\x1b', text + run(id)[1])
+
+    def test_exit_codes(self):
+        def find(command):
+            command.found = True
+
+        def find_in_part(command):
+            find(command)
+            command.partial('cell2 is down')
+
+        def fail(command):
+            raise ValueError('bad rabbit://nova:p@ss@mq/\nand more')
+
+        self.assertEqual((0, ''), run(id)[::2])
+        self.assertEqual((1, ''), run(find)[::2])
+        self.assertEqual(
+            (2, 'nova-saferaces: this result is partial: cell2 is down\n'),
+            run(find_in_part)[::2],
+        )
+        self.assertEqual(
+            (2, '', 'nova-saferaces: ValueError: bad rabbit://nova:***@mq/\n'),
+            run(fail),
+        )
+
+    def test_database_errors_name_the_cause_and_no_password(self):
+        def line(wrapper, *args):
+            error = sa.exc.OperationalError('SELECT 1', (), Exception(*args))
+            return causes.of_database('it', wrapper(error))
+
+        self.assertEqual(
+            'it refused access: Denied', line(db_exc.DBError, 1045, 'Denied')
+        )
+        self.assertEqual(
+            "it is unreachable: No server on '***@db'",
+            line(db_exc.DBConnectionError, 2003, "No server on 'word@db'"),
+        )
+
+
+class ProgramTest(testtools.TestCase):
+    def test_bad_input_gives_one_line(self):
+        directory = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        url = (
+            f'mysql+pymysql://u:hunter2@localhost/a?unix_socket={directory}/s'
+        )
+        section = '[api_database]\n'
+        for text, cause in {
+            f'{section}connection = {url}': 'API database is unreachable',
+            f'{section}connection = x://u:a$hunter2@b': 'a plain $ as $$',
+            f'{section}password hunter2': 'line 2: No ',
+            f'\ufeff{section}': 'byte order mark',
+        }.items():
+            path = directory / 'nova.conf'
+            path.write_text(text, encoding='utf-8')
+
+            done = subprocess.run(
+                [PROGRAM, '--config-file', path, 'db', 'sync'],
+                capture_output=True,
+                text=True,
+                timeout=300,
+            )
+
+            self.assertEqual((2, ''), (done.returncode, done.stdout))
+            (line,) = done.stderr.splitlines()
+            self.assertIn(cause, line)
+            self.assertNotIn('hunter2', line)
