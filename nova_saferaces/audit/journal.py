@@ -66,7 +66,7 @@ class Writer(contextlib.AbstractContextManager):
     ) -> Iterator[None]:
         """Put `entry` on disk, then let the block make the write."""
         self._count += 1
-        at = f'{timeutils.utcnow():%FT%T}Z'
+        at = f'{timeutils.utcnow():%FT%T.%f}Z'
         self._append({'number': self._count, 'at': at, **entry})
         try:
             yield

@@ -1,0 +1,126 @@
+from nova.tests import fixtures as nova_fixtures
+
+from tests.functional import interleave
+from tests.functional.audit import base
+from tests.functional.audit.base import FLAVOR
+from tests.functional.base import HOST
+
+
+class Stuck(base.Audited):
+    def states(self):
+        return {
+            server['id']: (server['status'], server['OS-EXT-STS:task_state'])
+            for server in self.api.get_servers()
+        }
+
+    def stall_a_build(self, owner, name, **fields):
+        gate = interleave.Gate()
+        self.wrap(owner, name, gate.after)
+        server = self.ask_to_boot(**fields).json()['server']['id']
+        gate.wait_until_reached()
+        return server, gate
+
+    @base.on_stock
+    def test_only_named_operations_are_ended_and_undo_brings_them_back(self):
+        resizing, living = self.boot_on('host0'), self.boot_on('host0')
+        rpc = self.tasks.compute_rpcapi
+        lost = [
+            self.cut_off(rpc, name)
+            for name in (
+                'prep_resize',
+                'live_migration',
+                'build_and_run_instance',
+            )
+        ]
+        self.act(resizing, 'migrate')
+        self.act(
+            living, 'os-migrateLive', {'host': None, 'block_migration': 'auto'}
+        )
+        in_cell = self.ask_to_boot().json()['server']['id']
+        self.until(lambda: all(lost))
+        volume = nova_fixtures.CinderFixture.IMAGE_BACKED_VOL
+        disk = {'source_type': 'volume', 'destination_type': 'volume'}
+        unmapped, stalled = self.stall_a_build(
+            self.tasks,
+            '_schedule_instances',
+            tags=['kept'],
+            imageRef='',
+            block_device_mapping_v2=[
+                {**disk, 'uuid': volume, 'boot_index': 0}
+            ],
+        )
+        expected = {
+            ('stuck-in-scheduling', unmapped): False,
+            ('stuck-in-scheduling', in_cell): False,
+            ('stuck-operation', resizing['id']): False,
+            ('stuck-operation', living['id']): False,
+        }
+        self.assertEqual(expected, self.audit())
+        before = self.states(), self.holdings()
+        names = [f'--give-up={uuid}' for _, uuid in expected]
+        self.assertEqual({'manual'}, set(self.repair().values()))
+        self.assertEqual({}, self.repair(*names, grace=3600))
+        self.assertEqual(before, (self.states(), self.holdings()))
+
+        def give_up():
+            self.assertEqual(['done'] * 4, list(self.repair(*names).values()))
+            self.assertEqual(
+                {
+                    unmapped: ('ERROR', None),
+                    in_cell: ('ERROR', None),
+                    resizing['id']: ('ACTIVE', None),
+                    living['id']: ('ACTIVE', None),
+                },
+                self.states(),
+            )
+            self.assert_ledger_matches_servers()
+            self.assertEqual({}, self.audit())
+
+        give_up()
+        self.assertEqual(({'done'}, 0), (set(self.undo().values()), self.code))
+        self.assertEqual(before, (self.states(), self.holdings()))
+        self.assertEqual(expected, self.audit())
+        give_up()
+
+        buried = self.api.get_server(unmapped)
+        self.assertIn('gave up', buried['fault']['message'])
+        self.assertEqual(['kept'], buried['tags'])
+        attached = buried['os-extended-volumes:volumes_attached']
+        self.assertEqual([volume], [each['id'] for each in attached])
+        # A conductor that was only slow builds nothing.
+        late = interleave.Gate()
+        self.wrap(
+            self.tasks.report_client,
+            'delete_allocation_for_instance',
+            late.after,
+        )
+        stalled.open()
+        late.wait_until_reached()
+        late.open()
+        self.assertNotIn(unmapped, self.holdings())
+        self.assertEqual({}, self.audit())
+        # And the others can move again.
+        self.act(resizing, 'migrate')
+        self.assertEqual('VERIFY_RESIZE', self.settled(resizing)['status'])
+
+    def test_a_guest_that_may_have_left_needs_a_word_from_the_operator(self):
+        server = self.boot_on('host0')
+
+        def fail(real, *args, **kwargs):
+            raise RuntimeError('the hypervisor is unwell')
+
+        self.wrap(self.computes['host0'].driver, 'live_migration', fail)
+        self.act(
+            server,
+            'os-migrateLive',
+            {'host': 'host1', 'block_migration': 'auto'},
+        )
+        self.until_move_is(server, 'error')
+        server = self.settled(server)
+        self.assertEqual(('ERROR', 'host0'), (server['status'], server[HOST]))
+        self.assertEqual({'host1': FLAVOR}, self.holdings()[server['id']])
+        self.assertEqual({server['id']: 'manual'}, self.repair())
+        self.assertEqual(
+            {server['id']: 'done'}, self.repair('--give-up', server['id'])
+        )
+        self.assert_ledger_matches_servers()

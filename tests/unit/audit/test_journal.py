@@ -1,0 +1,79 @@
+import pathlib
+import tempfile
+import unittest
+
+from nova_saferaces import causes
+from nova_saferaces.audit import journal
+
+
+def entry(subject):
+    return {
+        'kind': 'stuck-in-scheduling',
+        'subject': subject,
+        'change': 'burial',
+    }
+
+
+class JournalTest(unittest.TestCase):
+    def setUp(self):
+        directory = tempfile.TemporaryDirectory()
+        self.addCleanup(directory.cleanup)
+        self.path = pathlib.Path(directory.name, 'a journal')
+
+    def write(self, *subjects):
+        with journal.Writer(str(self.path)) as log:
+            for subject in subjects:
+                with log.before(entry(subject), ()):
+                    pass
+
+    def subjects(self):
+        return [each['subject'] for each in journal.read(str(self.path))]
+
+    def test_an_entry_is_on_disk_before_its_write_and_void_if_refused(self):
+        with journal.Writer(str(self.path)) as log:
+            self.assertFalse(self.path.exists())
+            for subject, error in (('unsure', OSError), ('refused', KeyError)):
+                with self.assertRaises(error):
+                    with log.before(entry(subject), (KeyError,)):
+                        self.assertIn(subject, self.subjects())
+                        raise error()
+        self.assertEqual(['unsure'], self.subjects())
+        self.assertEqual(0o600, self.path.stat().st_mode & 0o777)
+
+    def test_no_write_is_made_without_a_journal_and_no_file_is_lost(self):
+        self.path.write_text('precious')
+        for path in (self.path, self.path.with_name('missing') / 'journal'):
+            log = journal.Writer(str(path))
+            self.assertRaises(causes.Failure, log.check)
+            with self.assertRaisesRegex(causes.Failure, 'cannot write'):
+                with log.before(entry('one'), ()):
+                    self.fail('the write went ahead')
+        self.assertEqual('precious', self.path.read_text())
+
+    def test_it_survives_a_crash_and_an_editor(self):
+        self.write('one', 'two')
+        whole = self.path.read_bytes()
+        for text, expected in (
+            (whole[:-9], ['one']),
+            (whole[:-1], ['one', 'two']),
+            (whole.replace(b'\n', b'\r\n') + b'\r\n', ['one', 'two']),
+            (b'\xef\xbb\xbf' + whole, ['one', 'two']),
+        ):
+            self.path.write_bytes(text)
+            self.assertEqual(expected, self.subjects())
+
+    def test_anything_else_is_refused_whole_with_its_cause(self):
+        self.assertRaisesRegex(causes.Failure, 'No such file', self.subjects)
+        self.write('one', 'two')
+        whole = self.path.read_bytes()
+        for text, cause in (
+            (b'', 'not a repair journal'),
+            (b'\xff\x00[DEFAULT]\n', 'not a repair journal'),
+            (whole.replace(b'"version": 1', b'"version": 2'), 'of version 2'),
+            (whole.replace(b'"one"', b'"one'), 'line 2 of .* damaged'),
+            (whole.replace(b'"two"', b'2'), 'line 3 of .* damaged'),
+            (whole.replace(b'burial', b'rows'), 'line 2 of .* damaged'),
+        ):
+            with self.subTest(cause):
+                self.path.write_bytes(text)
+                self.assertRaisesRegex(causes.Failure, cause, self.subjects)
