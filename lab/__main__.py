@@ -32,6 +32,7 @@ def up(args: argparse.Namespace) -> int:
         config_files=args.config_file,
         only=args.only,
         placement_url=args.placement_url,
+        nova_env=args.nova_env,
     )
     started = time.monotonic()
     lab = Lab.create(args.dir, wanted)
@@ -141,6 +142,13 @@ def _add_up_options(parser: argparse.ArgumentParser) -> None:
         '--placement-url',
         metavar='URL',
         help="a proxy through which Nova's control services reach placement",
+    )
+    parser.add_argument(
+        '--nova-env',
+        default=sys.prefix,
+        metavar='DIR',
+        help='a virtual environment from which to run Nova and placement '
+        "(default: the lab's own)",
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import os
@@ -66,7 +67,16 @@ class Lab:
         A lab that is down in `directory` is replaced, logs and all.
         """
         spec = spec or Spec()
+        spec = dataclasses.replace(
+            spec, nova_env=os.path.abspath(spec.nova_env)
+        )
         _check_installed(services.of(spec))
+        spec.nova.check()
+        if spec.concurrency == 'threads' and not spec.nova.has_threads:
+            raise LabError(
+                f'The lab runs Nova {spec.nova.version("nova")} under '
+                'eventlet only; ask for that concurrency.'
+            )
         for given in spec.config_files:
             if not os.path.isfile(given):
                 raise LabError(f'{given} is not a file.')

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 import http.client
-import sys
 
 from lab import mariadb
 from lab import nova_config
 from lab import rabbitmq
 from lab.processes import Command
 from lab.services import Service
-from lab.site import PREFIX
 from lab.site import Site
 from lab.site import program
 
 _THREADS = 8
 _BACKLOG = 1024
-_NOVA_APPLICATION = 'nova.wsgi.osapi_compute:application'
+# Nova first, because it chooses between threads and eventlet.
+_LAUNCH_COMPUTES = 'import nova.cmd.compute, lab.computes; lab.computes.main()'
 
 
 def command(site: Site, service: Service) -> Command:
@@ -30,10 +29,13 @@ def command(site: Site, service: Service) -> Command:
     if service.kind == 'api':
         return _nova_api(site, service)
     if service.kind in ('scheduler', 'conductor'):
-        binary = program(f'nova-{service.kind}')
+        binary = site.spec.nova.program(f'nova-{service.kind}')
         arguments = nova_config.arguments(site, service)
         return Command([binary, *arguments])
     application = f'{service.kind}.wsgi.api:application'
+    if service.kind == 'placement':
+        # Older releases have no such module.
+        application = 'placement.wsgi:init_application()'
     return Command(
         _gunicorn(site, service, application, _THREADS),
         {
@@ -45,9 +47,11 @@ def command(site: Site, service: Service) -> Command:
 
 def compute_launcher(site: Site, computes: Sequence[Service]) -> Command:
     names = [service.name for service in computes]
+    nova = site.spec.nova
+    python = nova.program('python')
     return Command(
-        [sys.executable, '-m', 'lab.computes', str(site.directory), *names],
-        {'OS_NOVA_DISABLE_EVENTLET_PATCHING': 'true'},
+        [python, '-c', _LAUNCH_COMPUTES, str(site.directory), *names],
+        {'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(nova.has_threads).lower()},
     )
 
 
@@ -79,14 +83,14 @@ def _answers_http(site: Site, service: Service) -> bool:
 
 
 def _nova_api(site: Site, service: Service) -> Command:
-    files = [PREFIX / 'etc/nova/api-paste.ini']
+    files = [site.spec.nova.paste_config]
     files += nova_config.files(site, service)
     native = site.spec.concurrency == 'threads'
     # A process that eventlet has patched cannot serve from native threads.
     threads = _THREADS if native else 1
     server = _uwsgi if site.spec.api_server == 'uwsgi' else _gunicorn
     return Command(
-        server(site, service, _NOVA_APPLICATION, threads),
+        server(site, service, site.spec.nova.api_application, threads),
         {
             # The API chooses before it reads its files.
             'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(native).lower(),
@@ -98,8 +102,9 @@ def _nova_api(site: Site, service: Service) -> Command:
 def _gunicorn(
     site: Site, service: Service, application: str, threads: int
 ) -> list[str]:
+    is_novas = service.kind in ('api', 'placement')
     return [
-        program('gunicorn'),
+        (site.spec.nova.program if is_novas else program)('gunicorn'),
         '--config=python:lab.gunicorn_hooks',
         f'--bind={site.address(service.name)}',
         f'--workers={service.workers}',
@@ -119,10 +124,10 @@ def _uwsgi(
     site: Site, service: Service, application: str, threads: int
 ) -> list[str]:
     return [
-        program('uwsgi'),
+        site.spec.nova.program('uwsgi'),
         f'--http-socket={site.address(service.name)}',
         f'--module={application}',
-        f'--virtualenv={PREFIX}',
+        f'--virtualenv={site.spec.nova.prefix}',
         f'--processes={service.workers}',
         f'--threads={threads}',
         f'--listen={_BACKLOG}',

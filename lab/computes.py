@@ -1,6 +1,6 @@
 """Start computes: import Nova once, then fork a process for each host.
 
-Usage: python -m lab.computes DIRECTORY HOST...
+The arguments are the lab's directory and the hosts.
 """
 
 import gc
@@ -9,7 +9,6 @@ import os
 import pathlib
 import sys
 
-# First, because it chooses between threads and eventlet.
 from nova.cmd import compute as nova_compute
 
 from lab import nova_config
@@ -48,7 +47,6 @@ def _detach(tree: processes.Tree) -> None:
     # In this order, the process is always in a session that is on record.
     tree.record(os.getpid())
     os.setsid()
-
-
-if __name__ == '__main__':
-    main()
+    if hubs := sys.modules.get('eventlet.hubs'):
+        # Or the hosts would share one epoll descriptor.
+        hubs.use_hub()

@@ -10,7 +10,6 @@ from lab import ini
 from lab import services
 from lab import support_config
 from lab.services import Service
-from lab.site import PREFIX
 from lab.site import Site
 from lab.spec import LOOPBACK
 from lab.spec import Settings
@@ -147,7 +146,7 @@ def _common(site: Site) -> Settings:
         'quota': dict.fromkeys(_QUOTAS, -1),
         'vnc': {'enabled': False},
         'workarounds': {'disable_group_policy_check_upcall': two_tier},
-        'wsgi': {'api_paste_config': PREFIX / 'etc/nova/api-paste.ini'},
+        'wsgi': {'api_paste_config': site.spec.nova.paste_config},
     }
 
 

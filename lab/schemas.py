@@ -36,13 +36,12 @@ _SYNC = {
     'nova_cell1': ['nova-manage', 'db', 'sync', '--local_cell'],
     'nova_cell2': ['nova-manage', 'db', 'sync', '--local_cell'],
 }
-_PACKAGES = ('glance', 'keystone', 'neutron', 'nova', 'openstack-placement')
 
 
 def install(site: Site) -> None:
     """Fill the data directory of a MariaDB that is not running."""
     data = mariadb.data_directory(site)
-    cached = CACHE / _fingerprint()
+    cached = CACHE / _fingerprint(site)
     if cached.exists():
         shutil.copytree(cached, data, dirs_exist_ok=True)
         return
@@ -54,14 +53,15 @@ def install(site: Site) -> None:
         LOG.warning('The schemas were not cached: %s', error)
 
 
-def _fingerprint() -> str:
+def _fingerprint(site: Site) -> str:
     server = [str(mariadb.find('mariadbd')), '--no-defaults', '--version']
     parts = [
         subprocess.check_output(server, text=True),
         repr((_SYNC, mariadb.TUNING)),
         # MariaDB's files are readable by their owner only.
         str(os.geteuid()),
-        *map(importlib.metadata.version, _PACKAGES),
+        *map(importlib.metadata.version, ('glance', 'keystone', 'neutron')),
+        *map(site.spec.nova.version, ('nova', 'openstack-placement')),
     ]
     return hashlib.sha256('\n'.join(parts).encode()).hexdigest()[:16]
 
@@ -93,7 +93,9 @@ def _sync_command(site: Site, database: str) -> Command:
     url = {'connection': site.database_url(database)}
     ini.write(config, dict.fromkeys(sections, url))
     binary, *arguments = _SYNC[database]
-    return Command([program(binary), f'--config-file={config}', *arguments])
+    is_novas = binary.startswith(('nova', 'placement'))
+    path = (site.spec.nova.program if is_novas else program)(binary)
+    return Command([path, f'--config-file={config}', *arguments])
 
 
 def _keep(data: pathlib.Path, cached: pathlib.Path) -> None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 import dataclasses
 import os
+import pathlib
+import sys
 from typing import Any, NamedTuple
 import urllib.parse
 
 from lab.errors import LabError
+from lab.nova_env import NovaEnv
 
 # Section, then option, then value.
 Settings = Mapping[str, Mapping[str, Any]]
@@ -33,7 +36,7 @@ class Spec:
     protected: bool = True
     api_server: str = 'gunicorn'
     layout: str = 'single'
-    # Of the API, schedulers and conductors. Computes always use threads.
+    # Of the API, schedulers and conductors. Computes use threads if they can.
     concurrency: str = 'threads'
     # Added to the configuration of every Nova service.
     settings: Settings = dataclasses.field(default_factory=dict)
@@ -45,6 +48,8 @@ class Spec:
     only: Sequence[str] = ()
     # Where the API, schedulers and conductors look for placement.
     placement_url: str | None = None
+    # The virtual environment that holds Nova and placement.
+    nova_env: str = sys.prefix
 
     def __post_init__(self) -> None:
         _check_choice('API server', self.api_server, API_SERVERS)
@@ -56,6 +61,10 @@ class Spec:
         if self.placement_url:
             host = urllib.parse.urlsplit(self.placement_url).hostname
             _check_choice('placement host', host, (LOOPBACK, 'localhost'))
+
+    @property
+    def nova(self) -> NovaEnv:
+        return NovaEnv(pathlib.Path(self.nova_env))
 
     @property
     def two_tier(self) -> bool:

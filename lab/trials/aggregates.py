@@ -7,11 +7,11 @@ import itertools
 import signal
 
 from keystoneauth1 import exceptions as ks_exceptions
-from nova import exception
 
 from lab import processes
 from lab import waiting
 from lab.trials import fanout
+from lab.trials import views
 from lab.trials.stage import Aggregate
 from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
@@ -23,13 +23,13 @@ def lost_fanout(stage: Stage) -> Outcome:
     old, new = stage.lab.names('compute')[:2]
     aggregate = stage.aggregate([old])
     # Leaves every worker with a view that the change then makes stale.
-    before = _seen_by_all(stage, aggregate, old)
+    before = views.all_see(stage, aggregate.extra_specs, [old])
     if not before.right:
         return before
     with fanout.lost(stage.lab, 'update_aggregates'):
         stage.change(aggregate, 'add_host', host=new)
         stage.change(aggregate, 'remove_host', host=old)
-    return _seen_by_all(stage, aggregate, new)
+    return views.all_see(stage, aggregate.extra_specs, [new])
 
 
 def respawned_workers(stage: Stage) -> Outcome:
@@ -49,7 +49,7 @@ def respawned_workers(stage: Stage) -> Outcome:
 
     waiting.until(lambda: all(map(replaced, schedulers)), 'new workers')
     lab.wait_until_ready(*schedulers)
-    return _seen_by_all(stage, aggregate, host)
+    return views.all_see(stage, aggregate.extra_specs, [host])
 
 
 def many_add_hosts(stage: Stage) -> Outcome:
@@ -83,22 +83,4 @@ def many_add_hosts(stage: Stage) -> Outcome:
         statuses[200] == len(calls) and not amiss,
         f'statuses {dict(statuses)}; {amiss} of {len(aggregates)} aggregates '
         f'amiss in Nova or placement',
-    )
-
-
-def _seen_by_all(stage: Stage, aggregate: Aggregate, host: str) -> Outcome:
-    answers: collections.Counter[str] = collections.Counter()
-    for name in stage.lab.names('scheduler'):
-        # RabbitMQ hands a queue's messages to its consumers in turn.
-        for _ in range(stage.lab.services[name].workers):
-            request = stage.request(extra_specs=aggregate.extra_specs)
-            try:
-                [selections] = stage.schedulers.select(request, name)
-            except exception.NoValidHost:
-                answers['no host'] += 1
-            else:
-                answers['+'.join(s.service_host for s in selections)] += 1
-    seen = ', '.join(f'{n} saw {answer}' for answer, n in answers.items())
-    return Outcome(
-        set(answers) == {host}, f'member {host}; of the workers, {seen}'
     )

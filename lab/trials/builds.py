@@ -1,9 +1,10 @@
-"""Does a multi-create survive a failing host, or a dying scheduler?"""
+"""Is every server built despite a failing host, a kill or a crowd?"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import re
 
 import psutil
 
@@ -14,6 +15,11 @@ from lab.errors import LabError
 from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
 from lab.trials.stage import in_pool
+
+MOST_CONFLICTS = 20
+
+# A claim, and how placement answered it, in placement's log.
+_CLAIM = re.compile(rb'"(?:PUT|POST) /allocations[^"]*" status: (\d+)')
 
 
 def failing_host(stage: Stage) -> Outcome:
@@ -53,6 +59,25 @@ def killed_scheduler(stage: Stage) -> Outcome:
     stage.callback(lab.start, victim)
     lab.kill(victim)
     return _all_active(stage, name, 50, before)
+
+
+def exact_fill(stage: Stage) -> Outcome:
+    """80 requests at once that exactly fill ten hosts."""
+    aggregate = stage.aggregate(stage.lab.names('compute')[:10])
+    flavor = stage.flavor(aggregate.extra_specs)
+    before = stage.usage()
+    with stage.lab.log_path('placement').open('rb') as log:
+        log.read()
+        name = stage.boot(1, flavor, requests=80)
+        right, text = _all_active(stage, name, 80, before)
+        statuses = collections.Counter(_CLAIM.findall(log.read()))
+    if not statuses:
+        raise LabError("Placement's log shows no claim.")
+    conflicts = statuses[b'409']
+    return Outcome(
+        right and conflicts <= MOST_CONFLICTS,
+        f'{text}; {conflicts} placement conflicts',
+    )
 
 
 def _calling_placement(lab: Lab) -> str | None:

@@ -11,6 +11,8 @@ import threading
 from typing import Any, NamedTuple, TypeVar
 import uuid
 
+import os_resource_classes
+
 from lab import scheduler_rpc
 from lab import waiting
 from lab.cloud import Lab
@@ -21,6 +23,11 @@ R = TypeVar('R')
 
 # Amounts by provider UUID and resource class.
 Usage = dict[tuple[str, str], int]
+
+_USAGE = """
+SELECT p.uuid, resource_class_id AS kind, SUM(used) AS used FROM allocations
+JOIN resource_providers p ON p.id = resource_provider_id
+GROUP BY p.uuid, kind"""
 
 
 class Outcome(NamedTuple):
@@ -83,8 +90,10 @@ class Stage(contextlib.ExitStack):
         )
         return name
 
-    def boot(self, count: int, flavor: str = 'small') -> str:
-        """Ask for servers in one request; return the name that they share."""
+    def boot(
+        self, count: int, flavor: str = 'small', requests: int = 1
+    ) -> str:
+        """Ask for `count` servers a request; return the name they share."""
         name = _new_name()
         self.callback(self._delete_servers, name)
         server = {
@@ -95,7 +104,10 @@ class Stage(contextlib.ExitStack):
             'min_count': count,
             'max_count': count,
         }
-        self.compute.post('/servers', json={'server': server})
+        at_once(
+            lambda body: self.compute.post('/servers', json=body),
+            [{'server': server}] * requests,
+        )
         return name
 
     def built(self, name: str, count: int) -> list[dict[str, Any]]:
@@ -129,13 +141,10 @@ class Stage(contextlib.ExitStack):
         """What is in use according to the providers."""
         return collections.Counter(
             {
-                (provider, kind): used
-                for provider in self.providers()
-                for kind, used in self.placement.get(
-                    f'/resource_providers/{provider}/usages'
+                (row['uuid'], os_resource_classes.STANDARDS[row['kind']]): int(
+                    row['used']
                 )
-                .json()['usages']
-                .items()
+                for row in self.lab.sql('placement', _USAGE)
             }
         )
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import logging
+from typing import Any
 
 from keystoneauth1 import exceptions as ks_exceptions
 import oslo_messaging
@@ -16,7 +17,9 @@ from lab.cloud import Lab
 from lab.errors import LabError
 from lab.trials import aggregates
 from lab.trials import builds
+from lab.trials import changes
 from lab.trials import duplicates
+from lab.trials import variants
 from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
 from nova_saferaces.probes import catalog
@@ -29,6 +32,9 @@ LOG = logging.getLogger(__name__)
 Scenario = Callable[[Stage], Outcome]
 
 SCENARIOS: dict[str, Scenario] = {
+    'added-hosts-seen': changes.add_hosts,
+    'removed-hosts-seen': changes.remove_hosts,
+    'metadata-seen': changes.set_metadata,
     'lost-fanout': aggregates.lost_fanout,
     'respawned-workers': aggregates.respawned_workers,
     'duplicate-in-turn': duplicates.in_turn,
@@ -39,6 +45,7 @@ SCENARIOS: dict[str, Scenario] = {
 }
 # Run only when named.
 LARGE_SCENARIOS: dict[str, Scenario] = {
+    'exact-fill-80': builds.exact_fill,
     '200-add-hosts': aggregates.many_add_hosts,
     'duplicate-1000-in-turn': functools.partial(
         duplicates.in_turn, count=1000
@@ -52,7 +59,7 @@ _ALL_SCENARIOS = {**SCENARIOS, **LARGE_SCENARIOS}
 
 def run(lab: Lab, names: Sequence[str], trials: int) -> list[runner.Result]:
     names = names or [*catalog.DEFAULT, *SCENARIOS]
-    known = [*catalog.PROBES, *_ALL_SCENARIOS]
+    known = [*catalog.DEFAULT, *variants.VARIANTS, *_ALL_SCENARIOS]
     if unknown := [name for name in names if name not in known]:
         raise LabError(
             f'No such race: {", ".join(unknown)}. '
@@ -60,12 +67,14 @@ def run(lab: Lab, names: Sequence[str], trials: int) -> list[runner.Result]:
         )
     if lab.spec.only or not all(map(lab.is_ready, lab.services)):
         raise LabError('Trials need a whole lab with every service up.')
-    probes = [name for name in names if name in catalog.PROBES]
-    return (_run_probes(lab, probes, trials) if probes else []) + [
-        _run_scenario(lab, name, trials)
-        for name in names
-        if name in _ALL_SCENARIOS
-    ]
+    probes = [name for name in names if name in catalog.DEFAULT]
+    results = _run_probes(lab, probes, trials) if probes else []
+    for name in names:
+        if name in variants.VARIANTS:
+            results.append(_run_variant(lab, name, trials))
+        elif name in _ALL_SCENARIOS:
+            results.append(_run_scenario(lab, name, trials))
+    return results
 
 
 def exit_status(results: Sequence[runner.Result]) -> int:
@@ -94,16 +103,29 @@ def as_json(results: Sequence[runner.Result]) -> str:
 
 
 def _run_probes(
-    lab: Lab, names: Sequence[str], trials: int
+    lab: Lab, names: Sequence[str], trials: int, **options: Any
 ) -> list[runner.Result]:
     try:
         cloud = probe_cloud.connect(lab.cloud_name, str(lab.clouds_yaml))
-        report = runner.run(cloud, names, trials, progress=LOG.info)
+        report = runner.run(cloud, names, trials, progress=LOG.info, **options)
     except probe_errors.CannotTell as error:
         raise LabError(f'The probes cannot run: {error}') from error
     for what, why in report.leftovers.items():
         LOG.warning('Left behind: %s: %s', what, why)
     return list(report.results.values())
+
+
+def _run_variant(lab: Lab, name: str, trials: int) -> runner.Result:
+    variant = variants.VARIANTS[name]
+    LOG.info('%s: restarting services with other settings', name)
+    with variant.set_up(lab):
+        [result] = _run_probes(
+            lab,
+            [variant.probe],
+            trials,
+            placement_limit=variant.placement_limit,
+        )
+    return dataclasses.replace(result, probe=name)
 
 
 def _run_scenario(lab: Lab, name: str, trials: int) -> runner.Result:

@@ -11,3 +11,7 @@ class BuildsTest(base.CloudTest):
 
     def test_fifty_servers_outlive_a_killed_scheduler(self):
         self.assert_holds(builds.killed_scheduler)
+
+    @base.long_form_only
+    def test_80_requests_fill_ten_hosts_with_few_conflicts(self):
+        self.assert_holds(builds.exact_fill, trials=1)

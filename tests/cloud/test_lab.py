@@ -183,6 +183,12 @@ class CleanUpTest(unittest.TestCase):
 
         self.assertTrue((self.directory / 'data').exists())
 
+    def test_an_environment_without_nova_is_named(self):
+        spec = lab.Spec(nova_env=str(self.directory))
+
+        with self.assertRaisesRegex(lab.LabError, 'environment with: .*nova'):
+            lab.Lab.create(self.directory, spec)
+
     def test_a_missing_server_is_named_with_its_package(self):
         with (
             mock.patch.object(mariadb, 'find', return_value=None),

@@ -1,3 +1,5 @@
+from lab.trials import tally
+from lab.trials import variants
 from nova_saferaces.probes import catalog
 from tests.cloud import base
 from tests.cloud import programs
@@ -17,3 +19,13 @@ class ProbesTest(base.CloudTest):
             [], [r for r in results.values() if r['verdict'] != 'held']
         )
         self.assertEqual(0, status)
+
+    @base.long_form_only
+    def test_they_hold_under_other_settings(self):
+        results = tally.run(self.lab, list(variants.VARIANTS), base.TRIALS)
+
+        self.assertEqual(
+            dict.fromkeys(variants.VARIANTS, 'held'),
+            {result.probe: result.verdict for result in results},
+            results,
+        )
