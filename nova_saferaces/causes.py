@@ -65,6 +65,8 @@ def of_placement(error: BaseException) -> str:
     def has(*kinds: type) -> bool:
         return any(isinstance(link, kinds) for link in links)
 
+    if has(cfg.Error):
+        return f'bad configuration for placement: {text}'
     if has(
         ks_exc.MissingAuthPlugin, ks_exc.OptionError, ks_exc.NoMatchingPlugin
     ):
@@ -83,6 +85,8 @@ def of_broker(name: str, error: BaseException) -> str:
         # Its text quotes a piece of the URL.
         return f'the URL of {name} is malformed'
     text = one_line(error)
+    if isinstance(error, cfg.Error) or 'transport driver' in text:
+        return f'the URL of {name} is malformed: {text}'
     if re.search('ACCESS_REFUSED|NOT_ALLOWED', text):
         return f'{name} refused access: {text}'
     return f'{name} is unreachable: {text}'
@@ -96,6 +100,7 @@ def one_line(what: object) -> str:
     text = _URL_PASSWORD.sub(r'\1***@', text)
     # A driver takes what follows an unescaped @ in a password for the host.
     text = re.sub(r"(server on ')[^']*@", r'\1***@', text)
+    text = re.sub(r"LocationInfo\(.*?detail='(.*?)'\)", r'\1', text)
     return text[:_LONGEST]
 
 

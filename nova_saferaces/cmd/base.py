@@ -77,16 +77,29 @@ def load_config(arguments: Sequence[str]) -> None:
         config.parse_args(['nova-saferaces', *arguments], init_rpc=False)
     except cfg.ConfigFileParseError as error:
         raise causes.Failure(_parse_failure(error)) from None
-    except UnicodeDecodeError:
+    except UnicodeDecodeError as error:
         raise causes.Failure(
-            'a configuration file is not in the encoding of this locale; '
-            'save it as UTF-8'
+            f'Nova cannot read {_undecodable(arguments)} as {error.encoding}; '
+            f'save it as UTF-8, and run in a UTF-8 locale'
         ) from None
 
 
 def _limit_silence(dialect: Any, record: Any, args: Any, options: Any) -> None:
     if dialect.driver in ('pymysql', 'mysqldb'):
         options.setdefault('read_timeout', _DATABASE_SILENCE)
+
+
+def _undecodable(arguments: Sequence[str]) -> str:
+    for argument in arguments:
+        given = pathlib.Path(argument.partition('=')[2]).expanduser()
+        for path in sorted(given.glob('*.conf')) or [given]:
+            try:
+                path.read_text()
+            except UnicodeDecodeError:
+                return str(path)
+            except OSError:
+                continue
+    return 'a configuration file'
 
 
 def _parse_failure(error: cfg.ConfigFileParseError) -> str:

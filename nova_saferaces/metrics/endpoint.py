@@ -57,9 +57,9 @@ class Collector:
         for family, (name, text, label) in _HISTOGRAMS.items():
             yield _histogram(name, text, label, now.get(family, {}))
         when, counts = now.get('findings', (0, {}))
-        # The audit may since have moved to another machine.
+        # The file outlives the schedulers, and the audit being turned off.
         if time.time() - when < self._findings_last:
-            yield from _findings(when, counts)
+            yield _findings(counts)
 
 
 def _histogram(name: str, text: str, label: str, services: Any) -> Any:
@@ -72,18 +72,15 @@ def _histogram(name: str, text: str, label: str, services: Any) -> Any:
     return family
 
 
-def _findings(when: float, counts: dict[str, int]) -> Iterator[Any]:
+def _findings(counts: dict[str, int]) -> Any:
     findings = core.GaugeMetricFamily(
         'saferaces_audit_findings',
-        "Findings of this machine's last periodic audit.",
+        'Findings of the last periodic audit.',
         labels=['kind'],
     )
     for kind, count in counts.items():
         findings.add_metric([kind], count)
-    yield findings
-    yield core.GaugeMetricFamily(
-        'saferaces_audit_timestamp_seconds', 'When that audit ended.', when
-    )
+    return findings
 
 
 class Endpoint:

@@ -7,6 +7,7 @@ import difflib
 import pathlib
 import re
 from typing import NamedTuple
+import unicodedata
 
 from oslo_config import cfg
 
@@ -83,8 +84,8 @@ def _in_setting(setting: _Setting) -> Iterator[Finding]:
         if (section, key) != ('DEFAULT', 'config_source'):
             yield (
                 report.PROBLEM,
-                f'{where} is ignored: write config_source in [DEFAULT], '
-                f'in that case',
+                f'{where} is ignored: write exactly config_source, in '
+                f'[DEFAULT]',
             )
     elif is_ours and key not in _OPTIONS:
         guess = difflib.get_close_matches(key.lower(), sorted(_OPTIONS), 1)
@@ -156,7 +157,7 @@ def _driver(config: cfg.ConfigOpts, source: str) -> str | None:
 
 
 def _resembles(text: str, name: str) -> bool:
-    plain = text.strip().lower()
+    plain = unicodedata.normalize('NFKC', text).strip().lower()
     return (
         name in plain
         or difflib.SequenceMatcher(None, plain, name).ratio() >= 0.8
