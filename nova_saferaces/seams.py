@@ -31,12 +31,16 @@ nova.scheduler.client.report:SchedulerReportClient.get(self, url, version,
     global_request_id)
 nova.scheduler.client.report:SchedulerReportClient.post(self, url, data,
     version, global_request_id)
+nova.scheduler.client.report:SchedulerReportClient.put(self, url, data,
+    version, global_request_id)
 nova.scheduler.client.report:SchedulerReportClient.delete(self, url, version,
     global_request_id)
 nova.scheduler.client.report:SchedulerReportClient.aggregate_add_host(self,
     context, agg_uuid, host_name, ...)
 nova.scheduler.client.report:SchedulerReportClient.aggregate_remove_host(self,
     context, agg_uuid, host_name)
+nova.scheduler.utils:ResourceRequest.from_request_spec(request_spec, ...)
+nova.scheduler.utils:ResourceRequest.merged_resources(self)
 """
 
 _API = """
@@ -61,7 +65,6 @@ nova.limit.placement:_get_usage(context, project_id, resource_names)
 nova.quota:_instances_cores_ram_count_legacy(context, project_id, user_id)
 nova.quota:_instances_cores_ram_count_api_db_placement(context, project_id,
     user_id)
-nova.scheduler.utils:ResourceRequest.merged_resources(self)
 """
 
 _CONDUCTOR = """
@@ -108,10 +111,19 @@ nova.scheduler.rpcapi:SchedulerAPI.select_destinations(self, ctxt, spec_obj,
 _SCHEDULER = """
 nova.compute.utils:notify_about_scheduler_action(context, request_spec, action,
     phase, ...)
+nova.compute.utils:is_volume_backed_instance(context, instance, ...)
+nova.db.api.models:Aggregate.uuid
 nova.db.api.models:AggregateHost.host
 nova.db.api.models:AggregateMetadata.value
+nova.db.api.models:BuildRequest.instance_uuid
 nova.db.api.models:HostMapping.host
+nova.db.api.models:InstanceGroup.uuid
+nova.db.api.models:InstanceGroupMember.instance_uuid
+nova.db.api.models:InstanceGroupPolicy.rules
+nova.db.main.models:ComputeNode.hypervisor_type
+nova.db.main.models:Migration.source_node
 nova.db.main.models:Service.binary
+nova.network.model:NetworkInfo.has_port_with_allocation(self)
 nova.objects.aggregate:Aggregate._from_db_object(context, aggregate,
     db_aggregate)
 nova.objects.compute_node:ComputeNode._from_db_object(context, compute,

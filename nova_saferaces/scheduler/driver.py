@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 import contextlib
-import random
-import threading
-import time
 from typing import Any
 
 from nova import exception
@@ -24,13 +21,13 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.scheduler import adopt
-from nova_saferaces.scheduler import alternates
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import candidates
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import commit
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
+from nova_saferaces.scheduler import reserve
 from nova_saferaces.scheduler import reuse
 from nova_saferaces.scheduler import snapshot as snapshots
 
@@ -44,10 +41,6 @@ _STALE = (
     allocations.Changed,
     allocations.Refused,
 )
-# How long a request waits for others in its worker to choose, and how long it
-# goes on giving way to other workers. After that, placement arbitrates.
-_TURN_WAIT = 3
-_GIVE_WAY_FOR = 5
 
 Answer = list[list[Any]]
 
@@ -59,7 +52,7 @@ class Driver:
         self.manager = manager
         self.host_manager = manager.host_manager
         self._recent = reuse.Recent()
-        self._choosing = threading.Lock()
+        self._reserver = reserve.Reserver(manager)
 
     def select_destinations(
         self,
@@ -210,7 +203,9 @@ class Driver:
         snapshot: snapshots.Snapshot,
     ) -> list[journal.Entry]:
         try:
-            choices, entries = self._reserve(attempt, unplaced, snapshot)
+            choices, entries = self._reserver.reserve(
+                attempt, unplaced, snapshot
+            )
         except outcomes.NoHosts as no_hosts:
             raise self._verdict(attempt, snapshot, no_hosts) from None
         chosen = [offer for choice in choices for _, offer in choice.options]
@@ -221,65 +216,6 @@ class Driver:
             metrics.count(metrics.STALE_VIEW_CORRECTED)
             raise outcomes.StartOver('reused candidates are out of date')
         return entries
-
-    def _reserve(
-        self,
-        attempt: attempts.Attempt,
-        unplaced: commit.Standings,
-        snapshot: snapshots.Snapshot,
-    ) -> tuple[list[alternates.Choice], list[journal.Entry]]:
-        """Choose, and choose again if another request took the same host."""
-        in_flight = snapshot.in_flight
-        if not conf.is_on('count_claims_in_flight'):
-            in_flight = None
-        with self._turn_to_choose(wanted=in_flight is not None):
-            last_chance = time.monotonic() + _GIVE_WAY_FOR
-            while True:
-                if in_flight:
-                    in_flight.refresh()
-                choices = self._choose(attempt, snapshot)
-                entries = commit.reserve(
-                    attempt, unplaced, choices, snapshot.candidates.version
-                )
-                if not in_flight or time.monotonic() > last_chance:
-                    return choices, entries
-                nodes = {entry.facts.node_uuid for entry in entries}
-                if not any(
-                    other.facts.node_uuid in nodes
-                    and other.instance_uuid not in unplaced
-                    for other in in_flight.refresh()
-                ):
-                    return choices, entries
-                journal.remove(entries)
-                metrics.count(metrics.CONFLICT)
-                time.sleep(random.uniform(0, 0.02))
-
-    def _choose(
-        self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
-    ) -> list[alternates.Choice]:
-        while True:
-            draft = snapshot.draft(attempt.counts_others)
-            choices = choose.choose(
-                self.manager, draft, list(snapshot.placing), attempt.alternates
-            )
-            attempt.spec = draft.spec
-            names = [h.host for choice in choices for h, _ in choice.options]
-            if not (
-                conf.is_on('exhaustive_search')
-                and snapshot.drop_unmapped(names)
-            ):
-                return choices
-
-    @contextlib.contextmanager
-    def _turn_to_choose(self, wanted: bool) -> Iterator[None]:
-        # Choosing is CPU-bound, so taking turns costs a worker nothing and
-        # saves its requests from all picking the same host.
-        has_turn = wanted and self._choosing.acquire(timeout=_TURN_WAIT)
-        try:
-            yield
-        finally:
-            if has_turn:
-                self._choosing.release()
 
     def _verdict(
         self,

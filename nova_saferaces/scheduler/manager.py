@@ -17,6 +17,7 @@ from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces import roster
 from nova_saferaces import sweep
+from nova_saferaces.audit import periodic
 from nova_saferaces.scheduler import topic
 
 
@@ -40,6 +41,7 @@ class SchedulerManager(manager.SchedulerManager):
             manager.host_manager = stock
         self._driver = driver_class(self)
         self._sweeper = sweep.Sweeper()
+        self._auditor = periodic.Auditor()
         self._topic: topic.Topic | None = None
 
     @messaging.expected_exceptions(exception.NoValidHost)
@@ -130,3 +132,7 @@ class SchedulerManager(manager.SchedulerManager):
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
     def _sweep(self, context: Any) -> None:
         self._sweeper.run_if_due(context)
+
+    @periodic_task.periodic_task(spacing=periodic.Auditor.TICK)
+    def _audit(self, context: Any) -> None:
+        self._auditor.run_if_due(context)

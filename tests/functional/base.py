@@ -31,11 +31,13 @@ IMAGE = '155d900f-4e14-4e4c-a73d-069cbf4541e6'
 HOST = 'OS-EXT-SRV-ATTR:host'
 DEADLINE = 120
 
-_EVACUATION_OVER = ('done', 'error', 'failed')
 _UNBUILT = sa.text('SELECT instance_uuid FROM build_requests')
 _BUSY = sa.text(
     'SELECT uuid FROM instances WHERE deleted = 0 '
-    "AND (vm_state = 'building' OR task_state IS NOT NULL)"
+    "AND (vm_state = 'building' OR task_state IS NOT NULL) "
+    # An evacuation's task state ends a moment before its host changes.
+    'UNION SELECT instance_uuid FROM migrations '
+    "WHERE migration_type = 'evacuation' AND status = 'pre-migrating'"
 )
 
 
@@ -234,11 +236,6 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         path = f'/os-migrations?instance_uuid={server["id"]}'
         found = self.call('GET', path).json()['migrations']
         return [m['status'] for m in sorted(found, key=lambda m: m['id'])]
-
-    def evacuated(self, server):
-        # Its task state ends a moment before its host changes.
-        self.until(lambda: self.migrations(server)[-1] in _EVACUATION_OVER)
-        return self.settled(server)
 
     def set_service(self, host, **values):
         (service,) = self.api.get_services(binary='nova-compute', host=host)

@@ -212,7 +212,7 @@ class LiveServers(TimeoutTestCase):
         self.evacuate()
         self.wait_for_failure()
         self.evacuate()
-        destination = self.evacuated(self.server)[HOST]
+        destination = self.settled(self.server)[HOST]
         self.deliver_late()
 
         self.sweep()

@@ -98,17 +98,23 @@ class Weighing(BurstTestCase):
 
 
 class ExactFill(BurstTestCase):
-    HOSTS = 10
-
     def configure(self):
         self.flags(reserved_host_cpus=2)
+        self.options(lease_term=600)
+
+    def assert_filled_with_two_conflicts_a_host(self):
+        chosen = self.burst(8 * len(self.computes), self.spec())
+        self.assertLessEqual(self.wire.conflicts(), 2 * len(self.computes))
+        self.assertEqual(dict.fromkeys(self.computes, 8), chosen)
 
     @base.race
-    def test_eighty_requests_fill_ten_hosts_with_few_conflicts(self):
-        self.options(lease_term=600)
-        chosen = self.burst(80, self.spec())
-        self.assertLessEqual(self.wire.conflicts(), 20)
-        self.assertEqual(dict.fromkeys(self.hosts, 8), chosen)
+    def test_three_hosts(self):
+        self.assert_filled_with_two_conflicts_a_host()
+
+    def test_ten_hosts(self):
+        for number in range(3, 10):
+            self._start_compute(f'host{number}')
+        self.assert_filled_with_two_conflicts_a_host()
 
 
 class Pinning(BurstTestCase):
@@ -125,7 +131,11 @@ class Pinning(BurstTestCase):
             memory_usage=0,
             pinned_cpus=set(),
             siblings=[{0}, {1}],
-            mempages=[],
+            mempages=[
+                objects.NUMAPagesTopology(
+                    size_kb=4, total=2**20, used=0, reserved=0
+                )
+            ],
             socket=0,
         )
         topology = objects.NUMATopology(cells=[cell])._to_json()

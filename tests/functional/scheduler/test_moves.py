@@ -33,8 +33,7 @@ class MoveTestCase(base.Cloud):
 
     def evacuate(self, source, **arguments):
         self.set_service(source, forced_down=True)
-        self.act(self.server, 'evacuate', arguments)
-        return self.evacuated(self.server)[HOST]
+        return self.move('evacuate', arguments)
 
     def held(self):
         return self.ledger().get(self.server['id'], {})
