@@ -23,8 +23,6 @@ from nova_saferaces.db import schema
 # Seconds to wait for a request that is working on the same thing.
 _LEASE_WAIT = 5
 
-DATABASE_ERRORS = (db_exc.DBError, sa.exc.SQLAlchemyError)
-
 
 class Cloud:
     def __init__(
@@ -52,7 +50,7 @@ class Cloud:
         try:
             context = self.cells.context_of(record.row.cell)
             return sizes.read(context, record.uuid)
-        except DATABASE_ERRORS:
+        except (db_exc.DBError, sa.exc.SQLAlchemyError):
             self.cells.down.add(record.row.cell)
             return None
 

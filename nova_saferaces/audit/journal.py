@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 import contextlib
 import json
 import os
@@ -29,6 +29,8 @@ _FIELDS: dict[str, dict[str, type]] = {
     'rows': {'situation': list, 'database': str, 'rows': list},
     'burial': {},
 }
+_CONSUMER = {'before': dict, 'after': dict, 'type': object}
+_ROW = {'table': str, 'key': dict, 'before': object, 'after': object}
 
 
 def default_name() -> str:
@@ -115,7 +117,7 @@ def read(path: str) -> list[Entry]:
         raise causes.Failure(
             f'cannot read the journal {path}: {error.strerror}'
         ) from error
-    entries = {}
+    entries: dict[int, Entry] = {}
     for number, text in enumerate(lines, 2):
         line = _parse(text)
         if isinstance(line.get('void'), int):
@@ -148,7 +150,17 @@ def _check_header(path: str, header: Entry) -> None:
 
 def _is_entry(line: Entry) -> bool:
     fields = _FIELDS.get(str(line.get('change')))
-    return fields is not None and all(
-        isinstance(line.get(name), kind)
-        for name, kind in {**_COMMON, **fields}.items()
+    if fields is None or not _has(line, {**_COMMON, **fields}):
+        return False
+    if line['change'] == 'allocations':
+        return all(
+            _has(each, _CONSUMER) for each in line['consumers'].values()
+        )
+    return line['change'] != 'rows' or all(_has(r, _ROW) for r in line['rows'])
+
+
+def _has(value: Any, fields: Mapping[str, type]) -> bool:
+    return isinstance(value, dict) and all(
+        name in value and isinstance(value[name], kind)
+        for name, kind in fields.items()
     )

@@ -7,8 +7,6 @@ import json
 from typing import NamedTuple
 
 from nova_saferaces import causes
-from nova_saferaces import placement
-from nova_saferaces.audit.cloud import DATABASE_ERRORS
 from nova_saferaces.claims import allocations
 from nova_saferaces.db import leases
 
@@ -67,11 +65,8 @@ class Tally:
             return REFUSED, _reason(str(error))
         except NOT_WRITTEN:
             return CHANGED, 'It changed meanwhile, and was left alone'
-        except (
-            causes.Failure,
-            placement.Unavailable,
-            *DATABASE_ERRORS,
-        ) as error:
+        except Exception as error:
+            # Whatever it is, the steps before it must still be reported.
             self.failure = causes.describe(error)
             return FAILED, self.failure
 

@@ -81,7 +81,7 @@ class Record:
     has_build_request: bool = False
     #: Its row in its own cell, or failing that in any.
     row: Row | None = None
-    #: Whether it also lives in another cell, as in a cross-cell resize.
+    #: Whether it lives outside its own cell, as in a cross-cell resize.
     has_twin: bool = False
     is_archived: bool = False
     #: False if a cell that might have it did not answer.
@@ -202,8 +202,10 @@ class Records:
                 key=lambda r: (r.is_deleted, r.cell != record.cell, r.cell),
             )
             record.row = ranked[0]
+            home = record.cell or record.row.cell
             record.has_twin = any(
-                not (row.is_deleted or row.is_buried) for row in ranked[1:]
+                row.cell != home and not (row.is_deleted or row.is_buried)
+                for row in ranked
             )
 
     def _add_archives(

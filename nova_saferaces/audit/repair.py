@@ -6,10 +6,7 @@ from collections.abc import Collection, Sequence
 import functools
 from typing import Any
 
-from nova import exception
-
 from nova_saferaces import mirror
-from nova_saferaces import placement
 from nova_saferaces.audit import aggregates
 from nova_saferaces.audit import cases
 from nova_saferaces.audit import findings
@@ -175,8 +172,7 @@ class Repair:
             ):
                 return outcomes.DONE, finding.remedy
             # A stock API takes no lease, and has just changed it.
-            try:
-                mirror.copy_membership(cloud.context, aggregate, node.host)
-            except exception.NovaException as error:
-                raise placement.Unavailable(str(error)) from error
+            mirror.copy_membership(
+                cloud.context, aggregate, node.host, [node.name]
+            )
             raise allocations.Changed()

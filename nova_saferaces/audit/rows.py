@@ -58,7 +58,7 @@ def write(cloud: Cloud, database: str, changes: Sequence[Values]) -> None:
 
     def work(conn: sa.engine.Connection) -> None:
         for each in changes:
-            if conn.execute(_statement(**each)).rowcount != 1:
+            if conn.execute(_statement(each)).rowcount != 1:
                 raise allocations.Changed()
 
     try:
@@ -70,28 +70,48 @@ def write(cloud: Cloud, database: str, changes: Sequence[Values]) -> None:
         raise allocations.Changed() from None
 
 
-def _statement(
-    table: str, key: Values, before: Values | None, after: Values | None
-) -> Any:
-    if table not in _TABLES or not key:
-        raise causes.Failure(f'repair makes no such change to table {table}')
-    target = _TABLES[table]
+def are_made(cloud: Cloud, database: str, changes: Sequence[Values]) -> bool:
+    for each in changes:
+        table = _table(each)
+        # A whole row is known by its key.
+        values = each['after'] if each['before'] and each['after'] else {}
+        query = sa.select(table.c.id).where(
+            *_matching(table, {**each['key'], **values})
+        )
+        found = (
+            engine.rows(query)
+            if database == API
+            else cloud.cells.rows(query, [database])
+        )
+        if bool(found) != (each['after'] is not None):
+            return False
+    return True
 
-    def typed(values: Values) -> Values:
-        return {
-            name: datetime.datetime.fromisoformat(value)
-            if value and isinstance(target.c[name].type, sa.DateTime)
-            else value
-            for name, value in values.items()
-        }
 
-    def matches(values: Values) -> list[Any]:
-        return [target.c[name] == v for name, v in typed(values).items()]
-
+def _statement(each: Values) -> Any:
+    table, before, after = _table(each), each['before'], each['after']
     if after is None:
-        return target.delete().where(*matches(key))
+        return table.delete().where(*_matching(table, each['key']))
     if before is None:
-        return target.insert().values(typed(after))
-    return (
-        target.update().where(*matches({**key, **before})).values(typed(after))
-    )
+        return table.insert().values(_typed(table, after))
+    expected = _matching(table, {**each['key'], **before})
+    return table.update().where(*expected).values(_typed(table, after))
+
+
+def _table(each: Values) -> sa.Table:
+    if each['table'] not in _TABLES or not each['key']:
+        raise causes.Failure(f'repair makes no such change to {each["table"]}')
+    return _TABLES[each['table']]
+
+
+def _matching(table: sa.Table, values: Values) -> list[Any]:
+    return [table.c[name] == value for name, value in values.items()]
+
+
+def _typed(table: sa.Table, values: Values) -> Values:
+    return {
+        name: datetime.datetime.fromisoformat(value)
+        if value and isinstance(table.c[name].type, sa.DateTime)
+        else value
+        for name, value in values.items()
+    }

@@ -99,7 +99,7 @@ def _is_intact(row: records.Row) -> bool:
     """Whether its vm_state is still the truth."""
     if row.vm_state in ('building', 'deleted', 'resized'):
         return False
-    if row.task_state is None:
+    if row.task_state is None or row.vm_state == 'shelved' or not row.host:
         return True
     return row.task_state in _EARLY_TASKS and all(
         move.status in _EARLY_STATUSES or row.task_state == 'resize_prep'

@@ -85,8 +85,11 @@ def _membership(cloud: Cloud, entry: Entry) -> bool:
 def _rows(cloud: Cloud, entry: Entry) -> bool:
     if entry['database'] not in (rows.API, *cloud.cells.mappings):
         raise allocations.Changed()
+    changes = rows.reverse(entry['rows'])
+    if rows.are_made(cloud, entry['database'], changes):
+        return False
     _unmoved(cloud, entry)
-    rows.write(cloud, entry['database'], rows.reverse(entry['rows']))
+    rows.write(cloud, entry['database'], changes)
     return True
 
 

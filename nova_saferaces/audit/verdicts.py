@@ -20,6 +20,7 @@ from nova_saferaces.claims.allocations import Amounts
 # The task states in which Nova claims, moves or frees an allocation. Others,
 # such as a snapshot's, can rightly last for hours.
 _CLAIMING_TASKS = ('deleting', 'migrating', 'resize', 'shelving', 'unshelving')
+_UNSETTLED = ('building', 'deleted', 'resized')
 _CPUS = ('VCPU', 'PCPU')
 _OF_A_HOST = {*_CPUS, 'MEMORY_MB'}
 
@@ -40,7 +41,7 @@ def is_busy(record: Record) -> bool:
         and (
             record.has_twin
             or row.task_state
-            or row.vm_state in ('building', 'deleted', 'resized')
+            or row.vm_state in _UNSETTLED
             or row.open_moves
         )
     )
@@ -110,13 +111,13 @@ class _Trial:
         if self._record.has_twin:
             return self._report(
                 findings.STUCK_OPERATION,
-                'The server has a live record in two cells',
+                'The server has a live record outside its own cell',
                 'Remove the record that the cross-cell resize left behind',
             )
         if (
             row.open_moves
-            or row.vm_state in ('building', 'deleted')
-            or (row.task_state or 'resize').startswith(_CLAIMING_TASKS)
+            or row.vm_state in (*_UNSETTLED, 'shelved_offloaded')
+            or (row.task_state or '').startswith(_CLAIMING_TASKS)
         ):
             return self._report(
                 findings.STUCK_OPERATION,

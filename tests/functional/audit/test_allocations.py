@@ -1,7 +1,11 @@
 import os
 
 from nova.db.main import api as cell_db
+from oslo_config import cfg
+from placement import conf as placement_conf
+from placement import context as placement_context
 from placement import db_api as placement_db
+from placement.objects import consumer as placement_consumer
 import sqlalchemy as sa
 
 from nova_saferaces.audit.cells import Cells
@@ -177,6 +181,14 @@ class Damage(base.Audited):
             self.repair(),
         )
         self.assertEqual(FLAVOR, self._get_provider_usages(self.node('host0')))
+
+        # The remedy: what placement-manage's online migration runs.
+        config = cfg.ConfigOpts()
+        placement_conf.register_opts(config)
+        context = placement_context.RequestContext(config=config)
+        placement_consumer.create_incomplete_consumers(context, 50)
+        self.assertEqual({dead: 'done'}, self.repair('--consumer', dead))
+        self.assertEqual({}, self.audit())
 
 
 class Interference(base.Audited):

@@ -79,6 +79,7 @@ class Stuck(base.Audited):
         give_up()
         self.assertEqual(({'done'}, 0), (set(self.undo().values()), self.code))
         self.assertEqual(before, (self.states(), self.holdings()))
+        self.assertEqual({'not-needed'}, set(self.undo().values()))
         self.assertEqual(expected, self.audit())
         give_up()
 
