@@ -47,7 +47,7 @@ def queries_for(
 
 
 class Candidates:
-    """Placement's answer. Never changed, so requests can share it."""
+    """Placement's answer, which requests may share and so never change."""
 
     def __init__(
         self,
@@ -57,6 +57,8 @@ class Candidates:
     ) -> None:
         self.queries = queries
         self.asked_at = time.monotonic()
+        #: When placement was last seen to agree on a candidate's providers.
+        self.confirmed_at: dict[frozenset[str], float] = {}
         #: Journal entries that were over or in placement before it was asked.
         self.accounted = accounted
         self.version: str | None = None

@@ -43,6 +43,8 @@ def choose(
         for group in field(spec, 'requested_resources') or ():
             group.provider_uuids = candidate['mappings'][group.requester_id]
         manager._consume_selected_host(host, spec, instance_uuid=instance_uuid)
+        if spec.instance_group:
+            _tell_other_nodes(hosts, host, instance_uuid)
         time.sleep(0)  # Under eventlet, lets leases be renewed.
 
     if alternate_count and len(choices) > 1:
@@ -59,6 +61,16 @@ def _rank(
     _speak_for(spec, instance_uuid)
     ranking.take_culprit()
     return list(manager._get_sorted_hosts(spec, hosts, index))
+
+
+def _tell_other_nodes(
+    hosts: Sequence[Any], chosen: Any, instance_uuid: str
+) -> None:
+    """Group policies count by host. In Nova its nodes share their list."""
+    for node in hosts:
+        if node.host == chosen.host and node is not chosen:
+            node.instances[instance_uuid] = chosen.instances[instance_uuid]
+            node._passed = node._weights = None
 
 
 def _speak_for(spec: Any, instance_uuid: str) -> None:

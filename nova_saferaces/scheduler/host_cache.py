@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 import dataclasses
 import datetime
+import threading
 import time
 from typing import Any
+import weakref
 
 from nova import context as nova_context
 from nova import objects
@@ -36,9 +38,11 @@ _JOINED = _NODES.outerjoin(
         _SERVICES.c.deleted == 0,
     ),
 )
-_WANTED = sa.bindparam('wanted', expanding=True)
+_CAN_DIGEST = ('mysql', 'mariadb')
 # A node that no request has met for this long is forgotten.
 _UNUSED = 900
+# How long a request waits to share a reading before it makes its own.
+_PATIENCE = 2
 
 
 def _digest(table: sa.Table) -> Any:
@@ -47,22 +51,54 @@ def _digest(table: sa.Table) -> Any:
     return sa.func.crc32(sa.func.concat_ws('|', *columns)).label('digest')
 
 
-_LIVE_NODES = _NODES.c.deleted == 0
-_DIGESTS = (
-    sa.select(
-        _NODES.c.uuid,
-        _digest(_NODES).label('node'),
-        _SERVICES.c.id,
-        _digest(_SERVICES).label('service'),
-    )
-    .select_from(_JOINED)
-    .where(_LIVE_NODES)
+class _Rows:
+    """Statements are built once: that costs more than running them."""
+
+    def __init__(self, query: Any, key: sa.Column) -> None:
+        self._all = query
+        self._some = query.where(key.in_(sa.bindparam('keys', expanding=True)))
+        # MySQL's drivers take a list as one parameter, at a third of the cost.
+        self._some_mysql = query.where(
+            key.bool_op('IN')(sa.bindparam('keys', type_=sa.types.NullType()))
+        )
+
+    def read(
+        self, conn: sa.engine.Connection, keys: Collection[Any] | None
+    ) -> list[Any]:
+        if keys is None:
+            return conn.execute(self._all).all()
+        takes_lists = conn.dialect.driver in ('pymysql', 'mysqldb')
+        query = self._some_mysql if takes_lists else self._some
+        return [
+            row
+            for chunk in engine.chunks(keys)
+            for row in conn.execute(query, {'keys': tuple(chunk)}).all()
+        ]
+
+
+class _Table:
+    def __init__(self, key: sa.Column) -> None:
+        table = key.table
+        live = sa.select(table).where(table.c.deleted == 0)
+        self.key_name = key.name
+        self.plain = _Rows(live, key)
+        self.digested = _Rows(live.add_columns(_digest(table)), key)
+
+
+def _index(*columns: Any) -> _Rows:
+    query = sa.select(*columns).select_from(_JOINED)
+    return _Rows(query.where(_NODES.c.deleted == 0), _NODES.c.uuid)
+
+
+_NODE_ROWS = _Table(_NODES.c.uuid)
+_SERVICE_ROWS = _Table(_SERVICES.c.id)
+_DIGESTS = _index(
+    _NODES.c.uuid,
+    _digest(_NODES).label('node'),
+    _SERVICES.c.id,
+    _digest(_SERVICES).label('service'),
 )
-_IDS = (
-    sa.select(_NODES.c.uuid, sa.null(), _SERVICES.c.id, sa.null())
-    .select_from(_JOINED)
-    .where(_LIVE_NODES)
-)
+_IDS = _index(_NODES.c.uuid, sa.null(), _SERVICES.c.id, sa.null())
 
 
 @dataclasses.dataclass
@@ -80,12 +116,11 @@ class CellCache:
         self._cell_uuid = cell_uuid
         self._nodes: dict[str, _Cached] = {}
         self._services: dict[int, _Cached] = {}
-        self._next_eviction = time.monotonic() + _UNUSED
 
-    def host_states(
+    def current(
         self, cell_context: Any, node_uuids: Collection[str] | None
-    ) -> list[Any]:
-        """Private copies, without aggregates or instances."""
+    ) -> list[tuple[Any, Any]]:
+        """Each node's state and service, which are not to be changed."""
         index, nodes, services = servers.in_cell(
             cell_context, lambda conn: self._read(conn, node_uuids)
         )
@@ -102,31 +137,24 @@ class CellCache:
             elif node_uuid in nodes:
                 node, service = nodes[node_uuid], services[service_id]
                 node.used = service.used = now
-                state = host_state.private_copy(node.value)
-                state.service = service.value
-                states.append(state)
-        self._evict(now)
+                states.append((node.value, service.value))
         return states
 
     def _read(
         self, conn: sa.engine.Connection, node_uuids: Collection[str] | None
     ) -> tuple[list[Any], dict[Any, _Cached], dict[Any, _Cached]]:
-        can_digest = conn.dialect.name in ('mysql', 'mariadb')
-        query = _DIGESTS if can_digest else _IDS
-        if node_uuids is None:
-            index = list(conn.execute(query))
-        else:
-            index = _rows(conn, query, _NODES.c.uuid, node_uuids)
+        can_digest = conn.dialect.name in _CAN_DIGEST
+        index = (_DIGESTS if can_digest else _IDS).read(conn, node_uuids)
         nodes = _fresh(
             conn,
-            _NODES.c.uuid,
+            _NODE_ROWS,
             self._nodes,
             {row[0]: row[1] for row in index},
             can_digest,
         )
         services = _fresh(
             conn,
-            _SERVICES.c.id,
+            _SERVICE_ROWS,
             self._services,
             {row[2]: row[3] for row in index if row[2] is not None},
             can_digest,
@@ -145,20 +173,63 @@ class CellCache:
             compute.host, compute.hypervisor_hostname, self._cell_uuid
         )
         state._update_from_compute_node(compute)
+        state._plain_weights = []
         return state
 
-    def _evict(self, now: float) -> None:
-        if now >= self._next_eviction:
-            self._next_eviction = now + _UNUSED
-            self._nodes = _used_since(self._nodes, now - _UNUSED)
-            self._services = _used_since(self._services, now - _UNUSED)
+    def forget_unused_since(self, when: float) -> None:
+        self._nodes = _used_since(self._nodes, when)
+        self._services = _used_since(self._services, when)
+
+
+class _Reading:
+    """Of some nodes, for all the requests that came before it began."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self._last: tuple[float, list[Any]] | None = None
+
+    def share(self, read: Callable[[], list[Any]]) -> list[Any]:
+        came = time.monotonic()
+        if not self._turn.acquire(timeout=_PATIENCE):
+            return read()
+        try:
+            if not self._last or self._last[0] <= came:
+                self._last = (time.monotonic(), read())
+            return self._last[1]
+        finally:
+            self._turn.release()
 
 
 class HostCache:
     def __init__(self) -> None:
         self._cells: dict[str, CellCache] = {}
+        self._readings: weakref.WeakValueDictionary[Any, _Reading] = (
+            weakref.WeakValueDictionary()
+        )
+        self._last_eviction = time.monotonic()
 
     def host_states(
+        self,
+        context: Any,
+        cells: Collection[Any],
+        node_uuids: Collection[str] | None,
+    ) -> list[Any]:
+        """Private copies, without aggregates or instances."""
+        wanted = (
+            frozenset(cell.uuid for cell in cells),
+            None if node_uuids is None else frozenset(node_uuids),
+        )
+        reading = self._readings.setdefault(wanted, _Reading())
+        states = []
+        for shared, service in reading.share(
+            lambda: self._read(context, cells, node_uuids)
+        ):
+            state = host_state.private_copy(shared)
+            state.service = service
+            states.append(state)
+        return states
+
+    def _read(
         self,
         context: Any,
         cells: Collection[Any],
@@ -169,7 +240,7 @@ class HostCache:
         def read(cell_context: Any) -> list[Any]:
             uuid = cell_context.cell_uuid
             cache = self._cells.setdefault(uuid, CellCache(uuid))
-            return cache.host_states(cell_context, node_uuids)
+            return cache.current(cell_context, node_uuids)
 
         answers = nova_context.scatter_gather_cells(
             context, cells, nova_context.CELL_TIMEOUT, read
@@ -180,12 +251,21 @@ class HostCache:
                 LOG.warning('Cell %s gave no compute nodes', cell_uuid)
             else:
                 states += answer
+        self._evict()
         return states
+
+    def _evict(self) -> None:
+        """In every cell, since one that was deleted is never read again."""
+        since, now = self._last_eviction, time.monotonic()
+        if now - since >= _UNUSED:
+            self._last_eviction = now
+            for cache in self._cells.copy().values():
+                cache.forget_unused_since(since)
 
 
 def _fresh(
     conn: sa.engine.Connection,
-    key: sa.Column,
+    table: _Table,
     cache: dict[Any, _Cached],
     digests: dict[Any, Any],
     can_digest: bool,
@@ -197,28 +277,15 @@ def _fresh(
             cached = cache.get(name)
             if cached and cached.version == digest:
                 found[name] = cached
-    table = key.table
-    query = sa.select(table, *([_digest(table)] if can_digest else []))
-    stale = digests.keys() - found.keys()
-    for row in _rows(conn, query.where(table.c.deleted == 0), key, stale):
+    rows = table.digested if can_digest else table.plain
+    for row in rows.read(conn, digests.keys() - found.keys()):
         values = dict(zip(row._fields, row))
         version = values['digest'] if can_digest else tuple(row)
-        cached = cache.get(values[key.name])
+        cached = cache.get(values[table.key_name])
         if not cached or cached.version != version:
             cached = _Cached(version, values)
-        found[values[key.name]] = cached
+        found[values[table.key_name]] = cached
     return found
-
-
-def _rows(
-    conn: sa.engine.Connection, query: Any, key: sa.Column, wanted: Any
-) -> list[Any]:
-    query = query.where(key.in_(_WANTED))
-    return [
-        row
-        for chunk in engine.chunks(wanted)
-        for row in conn.execute(query, {'wanted': chunk})
-    ]
 
 
 def _service_dict(row: dict[str, Any]) -> Any:

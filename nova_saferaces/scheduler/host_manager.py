@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Iterator, Mapping
 import contextlib
+import gc
 import threading
 from typing import Any
 
@@ -19,9 +20,14 @@ from nova_saferaces.scheduler import aggregates
 from nova_saferaces.scheduler import host_cache
 from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import instances
+from nova_saferaces.scheduler import purity
 from nova_saferaces.scheduler import ranking
 
 _CELLS = models.CellMapping.__table__
+_ALL_CELLS = sa.select(_CELLS).order_by(_CELLS.c.id)
+# A request makes a dozen short-lived objects for each host. At Python's 700,
+# they set off a scan of the whole heap every few requests.
+_OBJECTS_BETWEEN_COLLECTIONS = 50000
 
 
 class HostManager(host_manager.HostManager):
@@ -41,6 +47,8 @@ class HostManager(host_manager.HostManager):
     def start(self) -> None:
         """Fill the caches. Runs in each worker, after it has forked."""
         self._started = True
+        if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self.refresh_cells_caches()
         self._init_aggregates()
         if self.track_instance_changes:
@@ -48,8 +56,12 @@ class HostManager(host_manager.HostManager):
 
     @property
     def is_pure(self) -> bool:
-        """Whether only Nova's own filters and weighers see the hosts."""
-        return ranking.are_pure([*self.enabled_filters, *self.weighers])
+        """Whether only Nova's own filters and weighers see the hosts.
+
+        A site's subclass sees them too, and may do anything.
+        """
+        plugins = [*self.enabled_filters, *self.weighers]
+        return type(self) is HostManager and purity.are_pure(plugins)
 
     @contextlib.contextmanager
     def current_view(self) -> Iterator[aggregates.View | None]:
@@ -89,7 +101,7 @@ class HostManager(host_manager.HostManager):
             lists = instances.InstanceLists(
                 context, cells, states, self._reported_instances
             )
-            copies: dict[int, Any] = {}
+            copies = host_state.Copies()
             for state in states:
                 state.aggregates = self._get_aggregates_info(state.host)
                 state._aggregates_key = (
@@ -118,7 +130,7 @@ class HostManager(host_manager.HostManager):
         return list(self.enabled_cells)
 
     def _follow_cells(self) -> None:
-        rows = engine.rows(sa.select(_CELLS).order_by(_CELLS.c.id))
+        rows = engine.rows(_ALL_CELLS)
         if rows != self._cell_rows:
             self.refresh_cells_caches()
             self._cell_rows = rows

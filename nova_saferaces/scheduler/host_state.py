@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 import copy
-from typing import Any
+from typing import Any, Optional
 
 from nova.scheduler import host_manager
+
+from nova_saferaces.claims.request import field
 
 # What a filter could change in place. `instances` is handled apart.
 _MUTABLE = (
     'aggregates',
     'allocation_candidates',
+    'host_ip',
     'metrics',
     'numa_topology',
     'pci_stats',
@@ -19,8 +22,16 @@ _MUTABLE = (
     'supported_instances',
 )
 
-#: Given a host's name, returns a new dict of its instances by UUID.
-InstanceSource = Callable[[str], dict[str, Any]]
+#: Given a host's name, returns a new dict of its instances by UUID. Given
+#: UUIDs too, it may leave out all others.
+InstanceSource = Callable[[str, Optional[frozenset[str]]], dict[str, Any]]
+
+
+class Copies(dict[int, Any]):
+    """The memo of `copy.deepcopy`, kept for a whole request."""
+
+    def __deepcopy__(self, memo: Any) -> Copies:
+        return self  # A filter may copy a HostState, which refers to us.
 
 
 class HostState(host_manager.HostState):
@@ -35,11 +46,15 @@ class HostState(host_manager.HostState):
     #: What `ranking` has worked out since the host last changed.
     _passed: Any = None
     _weights: Any = None
+    _multipliers: Any = None
+    #: Shared by all unchanged copies of a cached state: empty, or the one
+    #: row of `_weights` that every request without preferences would get.
+    _plain_weights: list[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         known = self.__dict__
         if name == 'instances' and '_instance_source' in known:
-            known[name] = known['_instance_source'](self.host)
+            known[name] = known['_instance_source'](self.host, None)
         elif name in known.get('_shared', ()):
             known[name] = copy.deepcopy(known['_shared'][name], self._copies)
         else:
@@ -47,8 +62,8 @@ class HostState(host_manager.HostState):
         return known[name]
 
     def consume_from_request(self, spec_obj: Any) -> Any:
-        self._passed = self._weights = None
-        if spec_obj.numa_topology or spec_obj.pci_requests:
+        self._passed = self._weights = self._plain_weights = None
+        if spec_obj.numa_topology or field(spec_obj.pci_requests, 'requests'):
             # Nova changes these two in place.
             self.numa_topology, self.pci_stats = copy.deepcopy(
                 (self.numa_topology, self.pci_stats)
@@ -62,14 +77,14 @@ def private_copy(state: Any, candidates: list[Any] | None = None) -> Any:
         return _eager_copy(state, candidates or [])
     twin = HostState.__new__(HostState)
     twin.__dict__ = attributes = state.__dict__.copy()
-    attributes['limits'] = {}
+    attributes['limits'] = dict(attributes['limits'])
     attributes['allocation_candidates'] = candidates or []
     if 'instances' in attributes:
         attributes['instances'] = dict(attributes['instances'])
     return twin
 
 
-def isolate(state: Any, copies: dict[int, Any]) -> None:
+def isolate(state: Any, copies: Copies) -> None:
     """Make a private copy safe from any filter.
 
     Hosts given the same `copies` go on sharing their aggregates.
@@ -80,8 +95,14 @@ def isolate(state: Any, copies: dict[int, Any]) -> None:
         for name in attributes.keys() & _MUTABLE:
             shared[name] = attributes.pop(name)
         attributes.update(_shared=shared, _copies=copies)
+        state.service = host_manager.ReadOnlyDict(state.service.data)
     else:
         state.aggregates = copy.deepcopy(state.aggregates, copies)
+
+
+def is_ranked(state: Any) -> bool:
+    """Whether `ranking` has weighed it, and it has not changed since."""
+    return type(state) is HostState and state._weights is not None
 
 
 def set_instances(state: Any, source: InstanceSource) -> None:
@@ -89,7 +110,14 @@ def set_instances(state: Any, source: InstanceSource) -> None:
         state.__dict__.pop('instances', None)
         state._instance_source = source
     else:
-        state.instances = source(state.host)
+        state.instances = source(state.host, None)
+
+
+def instances_of(state: Any, only: frozenset[str] | None) -> dict[str, Any]:
+    """As an InstanceSource, for one state."""
+    if type(state) is HostState and 'instances' not in state.__dict__:
+        return dict(state._instance_source(state.host, only))
+    return dict(state.instances)
 
 
 def _eager_copy(state: Any, candidates: list[Any]) -> Any:

@@ -28,12 +28,12 @@ class InstanceLists:
         self._cells = {cell.uuid: cell for cell in cells}
         self._cell_of = {state.host: state.cell_uuid for state in states}
         self._tracked = tracked
-        self._read: dict[str, tuple[Any, Mapping[str, list[str]]]] = {}
+        self._read: dict[Any, tuple[Any, Mapping[str, list[str]]]] = {}
 
     def __deepcopy__(self, memo: Any) -> InstanceLists:
         return self  # A filter may copy a HostState, which refers to us.
 
-    def of(self, host: str) -> dict[str, Any]:
+    def of(self, host: str, only: frozenset[str] | None) -> dict[str, Any]:
         reported = self._tracked(host)
         if reported is not None:
             return {
@@ -41,25 +41,28 @@ class InstanceLists:
                 for uuid, instance in reported.items()
             }
         cell_uuid = self._cell_of[host]
-        if cell_uuid not in self._read:
-            self._read[cell_uuid] = self._read_cell(cell_uuid)
-        cell_context, uuids = self._read[cell_uuid]
+        if (cell_uuid, only) not in self._read:
+            self._read[cell_uuid, only] = self._read_cell(cell_uuid, only)
+        cell_context, uuids = self._read[cell_uuid, only]
         return {
             uuid: objects.Instance(cell_context, uuid=uuid)
             for uuid in uuids[host]
         }
 
-    def _read_cell(self, cell_uuid: str) -> tuple[Any, dict[str, list[str]]]:
+    def _read_cell(
+        self, cell_uuid: str, only: frozenset[str] | None
+    ) -> tuple[Any, dict[str, list[str]]]:
         table = servers.INSTANCES
         query = sa.select(table.c.host, table.c.uuid).where(
             table.c.deleted == 0
         )
         hosts = [h for h, cell in self._cell_of.items() if cell == cell_uuid]
+        key = table.c.host if only is None else table.c.uuid
 
         def read(conn: sa.engine.Connection) -> dict[str, list[str]]:
             uuids = collections.defaultdict(list)
-            for chunk in engine.chunks(hosts):
-                rows = conn.execute(query.where(table.c.host.in_(chunk)))
+            for chunk in engine.chunks(hosts if only is None else only):
+                rows = conn.execute(query.where(key.in_(chunk)))
                 for host, uuid in rows:
                     uuids[host].append(uuid)
             return uuids

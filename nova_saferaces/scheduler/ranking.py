@@ -1,13 +1,15 @@
 """Filter and weight handlers that skip work whose result is known.
 
 The shortcuts apply only when every enabled filter and weigher is one of
-Nova's that is listed here, and debug logging is off. In any other case
+Nova's that `purity` lists, and debug logging is off. In any other case
 Nova's own handlers do all the work.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import itertools
 import logging
 import operator
 import threading
@@ -20,59 +22,9 @@ from nova.scheduler import weights
 
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import host_state
-
-# These look only at the request and at the host's aggregates.
-_BY_AGGREGATES = {
-    'AggregateImagePropertiesIsolation',
-    'AggregateInstanceExtraSpecsFilter',
-    'AggregateMultiTenancyIsolation',
-    'AggregateTypeAffinityFilter',
-}
-# These look only at the request and at the one host, and change at most its
-# limits and the list of its candidates.
-_PURE = _BY_AGGREGATES | {
-    'AggregateIoOpsFilter',
-    'AggregateNumInstancesFilter',
-    'AllHostsFilter',
-    'ComputeCapabilitiesFilter',
-    'ComputeFilter',
-    'DifferentHostFilter',
-    'ImagePropertiesFilter',
-    'IoOpsFilter',
-    'IsolatedHostsFilter',
-    'JsonFilter',
-    'MetricsFilter',
-    'NUMATopologyFilter',
-    'NumInstancesFilter',
-    'PciPassthroughFilter',
-    'SameHostFilter',
-    'ServerGroupAffinityFilter',
-    'ServerGroupAntiAffinityFilter',
-    'SimpleCIDRAffinityFilter',
-    'BuildFailureWeigher',
-    'CPUWeigher',
-    'CrossCellWeigher',
-    'DiskWeigher',
-    'HypervisorVersionWeigher',
-    'ImagePropertiesWeigher',
-    'IoOpsWeigher',
-    'MetricsWeigher',
-    'NumInstancesWeigher',
-    'PCIWeigher',
-    'RAMWeigher',
-    'ServerGroupSoftAffinityWeigher',
-    'ServerGroupSoftAntiAffinityWeigher',
-}
+from nova_saferaces.scheduler import purity
 
 _last = threading.local()
-
-
-def are_pure(plugins: Iterable[Any]) -> bool:
-    return all(
-        type(plugin).__name__ in _PURE
-        and type(plugin).__module__.startswith('nova.scheduler.')
-        for plugin in plugins
-    )
 
 
 def take_culprit() -> str | None:
@@ -131,16 +83,33 @@ def _filter(
             continue
         if is_rebuild and not each.RUN_ON_REBUILD:
             continue
-        passes = each.host_passes
-        if type(each).__name__ in _BY_AGGREGATES:
-            samples = {host._aggregates_key: host for host in unknown}
-            good = {key for key, h in samples.items() if passes(h, spec)}
-            unknown = [h for h in unknown if h._aggregates_key in good]
-        else:
-            unknown = [host for host in unknown if passes(host, spec)]
+        verdicts = _ask(
+            functools.partial(_passes, each, spec),
+            unknown,
+            purity.key_for(each, spec),
+        )
+        unknown = list(itertools.compress(unknown, verdicts))
     for host in unknown:
         host._passed = stamp
     return [host for host in hosts if host._passed == stamp]
+
+
+def _passes(each: Any, spec: Any, hosts: list[Any]) -> list[Any]:
+    return [each.host_passes(host, spec) for host in hosts]
+
+
+def _ask(
+    question: Callable[[list[Any]], list[Any]],
+    hosts: list[Any],
+    key: purity.Key,
+) -> list[Any]:
+    """Each host's answer, from asking about one host for each key."""
+    if key is None:
+        return question(hosts)
+    keys = list(map(key, hosts))
+    samples = dict(zip(keys, hosts))
+    answers = dict(zip(samples, question(list(samples.values()))))
+    return list(map(answers.__getitem__, keys))
 
 
 def _what_changes_between_servers(spec: Any) -> tuple[Any, ...]:
@@ -172,41 +141,68 @@ class WeightHandler(weights.HostWeightHandler):
             return super().get_weighed_objects(
                 weighers, hosts, weighing_properties
             )
-        self._weigh_new(weighers, hosts, weighing_properties)
-        raw_columns = zip(*(host._weights[0] for host in hosts))
-        multiplier_columns = zip(*(host._weights[1] for host in hosts))
+        new = [host for host in hosts if host._weights is None]
+        if new:
+            self._weigh(weighers, new, weighing_properties)
+        raw_columns = zip(*[host._weights for host in hosts])
         totals = [0.0] * len(hosts)
-        for weigher, raw, multipliers in zip(
-            weighers, raw_columns, multiplier_columns
-        ):
-            scaled = base_weights.normalize(
-                raw, weigher.minval, weigher.maxval
+        for position, raw in enumerate(raw_columns):
+            weigher = weighers[position]
+            scaled = list(
+                base_weights.normalize(raw, weigher.minval, weigher.maxval)
             )
-            # In Nova's order of operations, so that ties stay ties.
-            totals = list(
-                map(
-                    operator.add,
-                    totals,
-                    map(operator.mul, multipliers, scaled),
-                )
-            )
+            if any(scaled):
+                # In Nova's order of operations, so that ties stay ties.
+                totals = [
+                    total + host._multipliers[position] * weight
+                    for total, host, weight in zip(totals, hosts, scaled)
+                ]
         weighed = list(map(self.object_class, hosts, totals))
         weighed.sort(key=operator.attrgetter('weight'), reverse=True)
         return weighed
 
-    def _weigh_new(
+    def _weigh(
         self, weighers: Sequence[Any], hosts: list[Any], spec: Any
     ) -> None:
-        new = [host for host in hosts if host._weights is None]
-        wrapped = [self.object_class(host, 0.0) for host in new]
-        raw = [weigher.weigh_objects(wrapped, spec) for weigher in weighers]
-        samples = {host._aggregates_key: host for host in new}
-        multipliers = {
-            key: [weigher.weight_multiplier(host) for weigher in weighers]
-            for key, host in samples.items()
-        }
-        for position, host in enumerate(new):
-            host._weights = (
-                [column[position] for column in raw],
-                multipliers[host._aggregates_key],
+        is_plain = purity.has_no_preferences(spec)
+        unknown = []
+        for host, multipliers in zip(hosts, _multipliers(weighers, hosts)):
+            host._multipliers = multipliers
+            if is_plain and host._plain_weights:
+                host._weights = host._plain_weights[0]
+            else:
+                unknown.append(host)
+        for host, row in zip(unknown, self._raw_rows(weighers, unknown, spec)):
+            host._weights = row
+            if is_plain and host._plain_weights is not None:
+                host._plain_weights[:] = [row]
+
+    def _raw_rows(
+        self, weighers: Sequence[Any], hosts: list[Any], spec: Any
+    ) -> Iterable[tuple[float, ...]]:
+        def raw(weigher: Any, asked: list[Any]) -> Any:
+            return weigher.weigh_objects(
+                everyone if asked is hosts else wrap(asked), spec
             )
+
+        def wrap(asked: list[Any]) -> list[Any]:
+            return [self.object_class(host, 0.0) for host in asked]
+
+        everyone = wrap(hosts)
+        columns = [
+            _ask(functools.partial(raw, w), hosts, purity.key_for(w, spec))
+            for w in weighers
+        ]
+        return zip(*columns) if columns else itertools.repeat(())
+
+
+def _multipliers(weighers: Sequence[Any], hosts: list[Any]) -> list[Any]:
+    def read(asked: list[Any]) -> list[Any]:
+        return [[w.weight_multiplier(h) for w in weighers] for h in asked]
+
+    # Few hosts differ in their aggregates, and fewer in ones that matter.
+    return _ask(
+        lambda asked: _ask(read, asked, purity.multiplier_sources),
+        hosts,
+        operator.attrgetter('_aggregates_key'),
+    )

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 import dataclasses
+import functools
+import math
 import threading
 import time
 from typing import Any
@@ -25,7 +27,8 @@ CONF = cfg.CONF
 MIN_PROVIDERS = 50
 # Each server's hosts cost calls to check; a larger request asks anew.
 _MAX_SERVERS = 3
-_MAX_SHAPES = 32
+# In all the answers that a worker keeps. Each takes a few kilobytes.
+_MAX_PROVIDERS = 30000
 
 
 def window(server_count: int) -> float:
@@ -45,13 +48,32 @@ class _Slot:
     answered: threading.Event = dataclasses.field(
         default_factory=threading.Event
     )
+    # Age counts from here, or the answers that take placement longest, and
+    # are most worth keeping, would be too old on arrival.
+    answered_at: float = math.inf
     candidates: candidates_module.Candidates | None = None
+
+    def is_younger_than(self, seconds: float) -> bool:
+        return seconds > 0 and time.monotonic() - self.answered_at < seconds
 
 
 class Recent:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        #: Oldest first.
         self._slots: dict[tuple[str, ...], _Slot] = {}
+
+    def look_back(self) -> float:
+        """How long ago the oldest answer that is of use was asked for."""
+        now, max_age = time.monotonic(), window(1)
+        with self._lock:
+            kept = [
+                slot.asked_at
+                for slot in self._slots.values()
+                if slot.is_younger_than(max_age)
+                and (slot.candidates or not slot.answered.is_set())
+            ]
+        return now - min(kept, default=now)
 
     def get(
         self,
@@ -62,12 +84,12 @@ class Recent:
     ) -> tuple[candidates_module.Candidates, bool]:
         """Returns candidates, and whether another request asked for them."""
         shape = tuple(query.to_querystring() for query in queries)
-        now = time.monotonic()
         with self._lock:
-            self._drop_old(now, aggregates)
+            self._drop_old(aggregates)
             slot = self._slots.get(shape)
-            if slot is None or now - slot.asked_at >= max_age:
+            if slot is None or not slot.is_younger_than(max_age):
                 slot, mine = None, _Slot(aggregates)
+                self._slots.pop(shape, None)
                 self._slots[shape] = mine
         if slot is not None:
             slot.answered.wait()
@@ -80,16 +102,24 @@ class Recent:
                 mine.candidates = answer
             return answer, False
         finally:
+            mine.answered_at = time.monotonic()
             mine.answered.set()
 
-    def _drop_old(self, now: float, aggregates: Any) -> None:
-        oldest = now - CONF.saferaces.candidate_reuse
-        fresh = [
-            (shape, slot)
-            for shape, slot in self._slots.items()
-            if slot.asked_at > oldest and slot.aggregates is aggregates
-        ]
-        self._slots = dict(fresh[-_MAX_SHAPES:])
+    def _drop_old(self, aggregates: Any) -> None:
+        max_age, space = window(1), _MAX_PROVIDERS
+        for shape, slot in reversed(list(self._slots.items())):
+            space -= len(slot.candidates.summaries) if slot.candidates else 1
+            if (
+                space < 0
+                or not _are_alike(slot.aggregates, aggregates)
+                or not slot.is_younger_than(max_age)
+            ):
+                del self._slots[shape]
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    # Requests that meet a change at once each make their own view of it.
+    return one is other or (one and other and one.rows == other.rows)
 
 
 def _is_reusable(candidates: candidates_module.Candidates) -> bool:
@@ -112,21 +142,15 @@ def still_match(
     context: Any,
     candidates: candidates_module.Candidates,
     chosen: Iterable[Any],
+    since: float = math.inf,
 ) -> bool:
-    """Whether placement would still offer the `chosen` candidates.
+    """Whether placement offered the `chosen` candidates at or after `since`.
 
-    Reading a provider's traits costs a sixth of an `in_tree` query, and does
-    not grow with the cloud.
+    Reading a provider's traits costs far less than an `in_tree` query, and
+    does not grow with the cloud.
     """
-    summaries = candidates.summaries
-    providers = set()
-    for candidate in chosen:
-        providers.update(candidate['allocations'])
-        providers.update(*candidate['mappings'].values())
-    roots = {p: summaries[p]['root_provider_uuid'] for p in providers}
-    providers.update(roots.values())
-    client = placement.Client()
 
+    @functools.cache
     def read(provider: str, what: str) -> set[str] | None:
         response = client.get(
             f'/resource_providers/{provider}/{what}',
@@ -135,18 +159,39 @@ def still_match(
         )
         return set(response.json()[what]) if response.ok else None
 
-    if any(
-        read(p, 'traits') != set(summaries[p]['traits']) for p in providers
-    ):
-        return False
+    client = placement.Client()
+    began = time.monotonic()
+    confirmed = candidates.confirmed_at
+    for candidate in chosen:
+        key = frozenset(candidate['allocations']).union(
+            *candidate['mappings'].values()
+        )
+        if confirmed.get(key, candidates.asked_at) < since:
+            if not _match(candidates, key, read):
+                return False
+            confirmed[key] = began
+    return True
+
+
+def _match(
+    candidates: candidates_module.Candidates,
+    providers: Iterable[str],
+    read: Callable[[str, str], set[str] | None],
+) -> bool:
+    summaries = candidates.summaries
     group = candidates.queries[0]._rg_by_id.get(None)
-    if not group or not (group.aggregates or group.forbidden_aggregates):
-        return True
-    member_of = {p: read(p, 'aggregates') or set() for p in providers}
-    for provider, root in roots.items():
-        own = member_of[provider] | member_of[root]
-        if own & group.forbidden_aggregates:
+    for provider in providers:
+        lineage = {provider, summaries[provider]['root_provider_uuid']}
+        if any(
+            read(p, 'traits') != set(summaries[p]['traits']) for p in lineage
+        ):
             return False
-        if not all(own.intersection(any_of) for any_of in group.aggregates):
-            return False
+        if group and (group.aggregates or group.forbidden_aggregates):
+            member_of = {
+                a for p in lineage for a in read(p, 'aggregates') or ()
+            }
+            if member_of & group.forbidden_aggregates:
+                return False
+            if not all(map(member_of.intersection, group.aggregates)):
+                return False
     return True

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 import dataclasses
 from typing import Any
 
 from nova import objects
 from nova.db.api import models
-from oslo_config import cfg
 import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces.claims import demand
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
-from nova_saferaces.claims.request import field
 from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.scheduler import candidates as candidates_module
 from nova_saferaces.scheduler import host_state
-
-CONF = cfg.CONF
+from nova_saferaces.scheduler import purity
 
 _HOST_MAPPINGS = models.HostMapping.__table__
+_MAPPED = sa.select(_HOST_MAPPINGS.c.host)
+_MAPPED_AMONG = _MAPPED.where(
+    _HOST_MAPPINGS.c.host.in_(sa.bindparam('names', expanding=True))
+)
 # A build that no host has taken by now is stuck, and should not go on
 # steering others.
 _WEIGHS_FOR = 600
-_HINTS_ABOUT_INSTANCES = {'different_host', 'query', 'same_host'}
 
 
 @dataclasses.dataclass
@@ -55,22 +55,20 @@ class Snapshot:
     placing: Collection[str]
     #: Providers that this request must not use.
     shunned: Collection[str]
+    #: The last draft's hosts, and by host name the claims that they show.
+    _drafted: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _drafted_claims: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _mapped: set[str] = dataclasses.field(default_factory=set)
 
     def draft(self, with_others: bool = True) -> Draft:
+        """Ends the use of any earlier draft."""
         spec = self.spec.obj_clone()
         room = candidates_module.Room(self.candidates)
         claims = self.claims_of_others() if with_others else []
         if with_others:
             for entry in self._unaccounted():
                 room.take(entry.facts.claim)
-        hosts = self._copies(room)
-        for entry in claims:
-            if entry.facts.node_uuid in hosts:
-                demand.apply(entry.facts.demand, hosts[entry.facts.node_uuid])
-        if claims or self.members:
-            source = self._instance_source(claims)
-            for state in hosts.values():
-                host_state.set_instances(state, source)
+        hosts = self._working_copies(room, claims)
         if self.members:
             spec.instance_group.members = sorted(self.members.uuids)
             spec.instance_group.hosts = self.members.hosts
@@ -96,14 +94,11 @@ class Snapshot:
 
     def drop_unmapped(self, chosen: Collection[str]) -> bool:
         """If a chosen host is in no cell, drop all such and return True."""
-        query = sa.select(_HOST_MAPPINGS.c.host)
-        if all(
-            len(engine.rows(query.where(_HOST_MAPPINGS.c.host.in_(names))))
-            == len(names)
-            for names in engine.chunks(set(chosen))
-        ):
+        for names in engine.chunks(set(chosen) - self._mapped):
+            self._mapped.update(_mapped_among(names))
+        if self._mapped.issuperset(chosen):
             return False
-        mapped = {row.host.lower() for row in engine.rows(query)}
+        mapped = {row.host.lower() for row in engine.rows(_MAPPED)}
         before = len(self.hosts)
         self.hosts = {
             uuid: state
@@ -134,8 +129,16 @@ class Snapshot:
             and entry.facts.node_uuid in self.hosts
         ]
 
-    def _copies(self, room: candidates_module.Room) -> dict[str, Any]:
-        copies: dict[int, Any] = {}
+    def _working_copies(
+        self, room: candidates_module.Room, claims: list[journal.Entry]
+    ) -> dict[str, Any]:
+        on_host = collections.defaultdict(list)
+        for entry in claims:
+            on_host[self.hosts[str(entry.facts.node_uuid)].host].append(entry)
+        shown = {host: [e.id for e in on] for host, on in on_host.items()}
+        ranked = self._still_ranked(shown)
+        source = self._instance_source(claims)
+        copies = host_state.Copies()
         hosts = {}
         for uuid, state in self.hosts.items():
             offered = self.candidates.by_provider.get(uuid, [])
@@ -148,14 +151,39 @@ class Snapshot:
             # Placement would not have offered it, so it must not be weighed.
             if not (room.is_untouched(uuid) or room.first_fit(offered)):
                 continue
-            hosts[uuid] = host_state.private_copy(state, offered)
+            if uuid in ranked:
+                hosts[uuid] = ranked[uuid]
+                continue
+            hosts[uuid] = twin = host_state.private_copy(state, offered)
             if not self.is_pure:
-                host_state.isolate(hosts[uuid], copies)
+                host_state.isolate(twin, copies)
+            for entry in on_host.get(state.host, ()):
+                if entry.facts.node_uuid == uuid:
+                    demand.apply(entry.facts.demand, twin)
+            host_state.set_instances(twin, source)
+        self._drafted, self._drafted_claims = hosts, shown
         return hosts
+
+    def _still_ranked(self, shown: dict[Any, Any]) -> dict[str, Any]:
+        """The last draft's hosts that would be ranked just the same again."""
+        # With more servers, later rounds have left their marks on them.
+        if len(self.placing) > 1:
+            return {}
+        before = self._drafted_claims
+        changed = {
+            host
+            for host in shown.keys() | before.keys()
+            if shown.get(host) != before.get(host)
+        }
+        return {
+            uuid: state
+            for uuid, state in self._drafted.items()
+            if host_state.is_ranked(state) and state.host not in changed
+        }
 
     def _instance_source(
         self, claims: Iterable[journal.Entry]
-    ) -> Callable[[str], dict[str, Any]]:
+    ) -> host_state.InstanceSource:
         """Each host's instances, with claims added and members put right."""
         members = self.members.uuids if self.members else set()
         expected = collections.defaultdict(set)
@@ -165,14 +193,13 @@ class Snapshot:
         if self.members:
             for host, uuids in self.members.by_host.items():
                 expected[host] |= uuids
-        states = {}
-        if self._needs_all_instances():
-            states = {state.host: state for state in self.hosts.values()}
+        states = {state.host: state for state in self.hosts.values()}
+        wanted = self._servers_to_list()
 
-        def source(host: str) -> dict[str, Any]:
+        def source(host: str, _: object) -> dict[str, Any]:
             listed = {}
-            if host in states:
-                listed = host_state.private_copy(states[host]).instances
+            if wanted is None or wanted:
+                listed = host_state.instances_of(states[host], wanted)
             found = {u: i for u, i in listed.items() if u not in members}
             for uuid in expected.get(host, ()):
                 found[uuid] = listed.get(uuid) or objects.Instance(uuid=uuid)
@@ -180,11 +207,18 @@ class Snapshot:
 
         return source
 
-    def _needs_all_instances(self) -> bool:
-        hints = field(self.spec, 'scheduler_hints') or {}
-        options = CONF.filter_scheduler
-        return bool(
-            not self.is_pure
-            or _HINTS_ABOUT_INSTANCES & hints.keys()
-            or getattr(options, 'image_props_weight_multiplier', 0)
-        )
+    def _servers_to_list(self) -> frozenset[str] | None:
+        """Those to look for among the hosts' instances; None for all."""
+        wanted = purity.servers_of_interest(self.spec)
+        if not self.is_pure or wanted is None:
+            return None
+        return wanted - self.members.uuids if self.members else wanted
+
+
+def _mapped_among(names: list[str]) -> list[str]:
+    rows = engine.read(
+        lambda conn: conn.execute(_MAPPED_AMONG, {'names': names}).all()
+    )
+    # MySQL ignores case, and so does Nova's look-up of a mapping.
+    found = {row.host.lower() for row in rows}
+    return [name for name in names if name.lower() in found]

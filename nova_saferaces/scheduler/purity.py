@@ -1,0 +1,162 @@
+"""What each of Nova's own filters and weighers looks at.
+
+All that are listed here look only at the request and at one host, and change
+at most that host's limits and the list of its candidates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+import datetime
+import operator
+from typing import Any, Optional
+
+from oslo_config import cfg
+from oslo_utils import timeutils
+
+from nova_saferaces.claims.request import field
+
+CONF = cfg.CONF
+
+#: Hosts with equal keys get the same answer. None: ask for each host.
+Key = Optional[Callable[[Any], Hashable]]
+
+_HINTS_THAT_NAME_SERVERS = ('different_host', 'same_host')
+
+
+def are_pure(plugins: Iterable[Any]) -> bool:
+    return all(
+        type(plugin).__name__ in _KEYS
+        and type(plugin).__module__.startswith('nova.scheduler.')
+        for plugin in plugins
+    )
+
+
+def key_for(plugin: Any, spec: Any) -> Key:
+    return _KEYS[type(plugin).__name__](spec)
+
+
+def has_no_preferences(spec: Any) -> bool:
+    """Whether raw weights depend on nothing but the compute node's row."""
+    destination = field(spec, 'requested_destination')
+    return not (
+        field(spec, 'instance_group')
+        or field(destination, 'allow_cross_cell_move')
+        or _weighs_images()
+        # What a missing metric weighs depends on the host's aggregates.
+        or CONF.metrics.weight_setting
+    )
+
+
+def multiplier_sources(host: Any) -> Hashable:
+    """Equal for hosts on which every weigher has the same multiplier."""
+    return tuple(
+        aggregate.id
+        for aggregate in host.aggregates
+        if any(name.endswith('_multiplier') for name in aggregate.metadata)
+    )
+
+
+def servers_of_interest(spec: Any) -> frozenset[str] | None:
+    """The only instances that they would look for; None if any matters."""
+    hints = field(spec, 'scheduler_hints') or {}
+    specs = field(spec.flavor, 'extra_specs') or ()
+    if (
+        'query' in hints
+        or _weighs_images()
+        or any('instances' in name.split(':') for name in specs)
+    ):
+        return None
+    members = field(field(spec, 'instance_group'), 'members') or ()
+    named = (hints.get(name, ()) for name in _HINTS_THAT_NAME_SERVERS)
+    return frozenset(members).union(*named)
+
+
+def _weighs_images() -> bool:
+    options = CONF.filter_scheduler
+    return bool(getattr(options, 'image_props_weight_multiplier', 0))
+
+
+def _always(key: Key) -> Callable[[Any], Key]:
+    return lambda spec: key
+
+
+def _idle_without(reason: Callable[[Any], Any]) -> Callable[[Any], Key]:
+    # `type` is the cheapest key that all hosts share.
+    return lambda spec: None if reason(spec) else type
+
+
+def _by_heartbeat(spec: Any) -> Key:
+    if CONF.servicegroup_driver != 'db':
+        return None
+    patience = datetime.timedelta(seconds=CONF.service_down_time)
+    lately = timeutils.utcnow(with_timezone=True) - patience
+
+    def key(host: Any) -> Hashable:
+        service = host.service.data
+        seen = service['last_seen_up']
+        is_off = service['disabled'] or service['forced_down']
+        # The filter warns of each host that is down, so ask about each.
+        return host.host if is_off or not seen or seen < lately else seen
+
+    return key
+
+
+def _platform(host: Any) -> Hashable:
+    return (
+        host.hypervisor_version,
+        host.cpu_info,
+        tuple(map(tuple, host.supported_instances or ())),
+    )
+
+
+def _has_threads(host: Any) -> Hashable:
+    return host.numa_topology.has_threads if host.numa_topology else None
+
+
+_EACH_HOST = _always(None)
+_AGGREGATES = _always(operator.attrgetter('_aggregates_key'))
+_GROUP = _idle_without(lambda spec: field(spec, 'instance_group'))
+_HINTS = _idle_without(lambda spec: field(spec, 'scheduler_hints'))
+
+_KEYS: dict[str, Callable[[Any], Key]] = {
+    'AggregateImagePropertiesIsolation': _AGGREGATES,
+    'AggregateInstanceExtraSpecsFilter': _AGGREGATES,
+    'AggregateIoOpsFilter': _EACH_HOST,
+    'AggregateMultiTenancyIsolation': _AGGREGATES,
+    'AggregateNumInstancesFilter': _EACH_HOST,
+    'AggregateTypeAffinityFilter': _AGGREGATES,
+    'AllHostsFilter': _EACH_HOST,
+    'ComputeCapabilitiesFilter': _idle_without(
+        lambda spec: field(spec.flavor, 'extra_specs')
+    ),
+    'ComputeFilter': _by_heartbeat,
+    'DifferentHostFilter': _HINTS,
+    'ImagePropertiesFilter': _always(_platform),
+    'IoOpsFilter': _EACH_HOST,
+    'IsolatedHostsFilter': _EACH_HOST,
+    'JsonFilter': _HINTS,
+    'MetricsFilter': _EACH_HOST,
+    'NUMATopologyFilter': lambda spec: (
+        None if field(spec, 'numa_topology') else _has_threads
+    ),
+    'NumInstancesFilter': _EACH_HOST,
+    'PciPassthroughFilter': _EACH_HOST,
+    'SameHostFilter': _HINTS,
+    'ServerGroupAffinityFilter': _GROUP,
+    'ServerGroupAntiAffinityFilter': _GROUP,
+    'SimpleCIDRAffinityFilter': _HINTS,
+    'BuildFailureWeigher': _EACH_HOST,
+    'CPUWeigher': _EACH_HOST,
+    'CrossCellWeigher': _always(operator.attrgetter('cell_uuid')),
+    'DiskWeigher': _EACH_HOST,
+    'HypervisorVersionWeigher': _EACH_HOST,
+    'ImagePropertiesWeigher': _idle_without(lambda spec: _weighs_images()),
+    'IoOpsWeigher': _EACH_HOST,
+    'MetricsWeigher': _EACH_HOST,
+    'NumInstancesWeigher': _EACH_HOST,
+    'PCIWeigher': _EACH_HOST,
+    'RAMWeigher': _EACH_HOST,
+    'ServerGroupSoftAffinityWeigher': _GROUP,
+    'ServerGroupSoftAntiAffinityWeigher': _GROUP,
+}
