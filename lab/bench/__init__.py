@@ -1,0 +1,1 @@
+"""Stock and protected scheduling, timed in turn on synthetic hosts."""

@@ -1,0 +1,120 @@
+"""Time stock Nova's scheduler and the protected one, in turn, over RPC.
+
+Exits 0 if every target that was measured is met, 1 if one is missed, and 2
+if the run failed.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+import pathlib
+import sys
+import traceback
+
+from lab.bench import plan
+from lab.bench import plot
+from lab.bench import report
+from lab.bench import results
+from lab.bench import rig
+from lab.errors import LabError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
+    measured: list[results.Result] = []
+    memory: list[tuple[int, float]] = []
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+        try:
+            _run(options, measured, memory)
+        finally:
+            # Also after a failure: a long run keeps what it has.
+            verdicts = _publish(options.output, measured, memory)
+    except (LabError, OSError) as error:
+        print(f'bench: {error}', file=sys.stderr)
+        return 2
+    except Exception:
+        traceback.print_exc()
+        return 2
+    return 0 if all(verdict.is_met for verdict in verdicts) else 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser('bench', description=__doc__)
+    parser.add_argument(
+        '--dir', default='.lab-bench', help="the lab's directory"
+    )
+    parser.add_argument(
+        '--output',
+        type=pathlib.Path,
+        default=pathlib.Path('build/bench'),
+        help='where to write results.md, results.json and performance.svg',
+    )
+    parser.add_argument(
+        '--hosts',
+        type=int,
+        nargs='+',
+        choices=plan.ROUNDS,
+        default=list(plan.ROUNDS),
+        help='only these sizes of cloud',
+    )
+    parser.add_argument(
+        '--cases',
+        nargs='+',
+        choices=[*plan.CASES, 'memory'],
+        default=[*plan.CASES, 'memory'],
+        help='only these cases',
+    )
+    options = parser.parse_args(argv)
+    options.work = plan.select(options.hosts, options.cases)
+    if not options.work:
+        parser.error('none of these cases runs on that many hosts')
+    return options
+
+
+def _run(
+    options: argparse.Namespace,
+    measured: list[results.Result],
+    memory: list[tuple[int, float]],
+) -> None:
+    for hosts, cases in options.work.items():
+        _progress(f'Starting a lab of {hosts:,} hosts')
+        with rig.running(options.dir, hosts) as bench:
+            for case, contenders in cases.items():
+                for contender, rounds in contenders.items():
+                    if case == 'memory':
+                        for requests, size in bench.soak(rounds):
+                            memory.append((requests, size))
+                            _progress(f'{requests} requests: {size:.0f} MB')
+                    else:
+                        result = bench.measure(case, contender, rounds)
+                        measured.append(result)
+                        _progress(' | '.join(report.cells(result)))
+
+
+def _publish(
+    directory: pathlib.Path,
+    measured: Sequence[results.Result],
+    memory: Sequence[tuple[int, float]],
+) -> list[results.Verdict]:
+    verdicts = results.verdicts(measured, memory)
+    if measured or memory:
+        text = '\n\n'.join(
+            [report.results_table(measured), report.verdicts_table(verdicts)]
+        )
+        print(text)
+        (directory / 'results.md').write_text(text + '\n')
+        document = report.as_json(measured, memory, verdicts)
+        (directory / 'results.json').write_text(document + '\n')
+    if measured:
+        plot.draw(measured, directory / 'performance.svg')
+    return verdicts
+
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+if __name__ == '__main__':
+    sys.exit(main())

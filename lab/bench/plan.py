@@ -1,0 +1,64 @@
+"""What is measured, on how many hosts, and how often."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+STOCK = 'stock'
+PROTECTED = 'protected'
+#: No scheduler: only the write to placement that each request must make.
+FLOOR = 'floor'
+
+
+class Case(NamedTuple):
+    title: str
+    servers: int = 1
+    at_once: int = 1
+    new_shapes: bool = False
+    tracking: bool = True
+
+
+CASES = {
+    'seen': Case('1 server, shape seen recently'),
+    'new': Case('1 server, new shape', new_shapes=True),
+    'untracked': Case('1 server, tracking off', tracking=False),
+    'multi': Case('100 servers', servers=100),
+    'burst': Case('32 requests at once', at_once=32),
+    'huge': Case('1,000 servers', servers=1000),
+}
+
+#: By number of hosts and case: the rounds for each contender. Tracking is
+#: turned off last.
+ROUNDS = {
+    14: {'seen': {STOCK: 100, PROTECTED: 100, FLOOR: 40}},
+    100: {
+        'seen': {STOCK: 30, PROTECTED: 60, FLOOR: 40},
+        'new': {STOCK: 20, PROTECTED: 30},
+    },
+    1000: {
+        'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},
+        'new': {STOCK: 12, PROTECTED: 20},
+        'multi': {STOCK: 2, PROTECTED: 5, FLOOR: 5},
+        'burst': {STOCK: 2, PROTECTED: 5, FLOOR: 3},
+        'untracked': {STOCK: 4, PROTECTED: 60},
+    },
+    10000: {
+        'seen': {STOCK: 4, PROTECTED: 60, FLOOR: 40},
+        'new': {PROTECTED: 4},
+        'huge': {PROTECTED: 2, FLOOR: 2},
+        'memory': {PROTECTED: 5000},
+    },
+}
+
+
+def select(
+    sizes: Collection[int], cases: Collection[str]
+) -> dict[int, dict[str, dict[str, int]]]:
+    """The part of ROUNDS that has these sizes and cases."""
+    chosen = {
+        hosts: {case: rounds[case] for case in rounds if case in cases}
+        for hosts, rounds in ROUNDS.items()
+        if hosts in sizes
+    }
+    return {hosts: rounds for hosts, rounds in chosen.items() if rounds}

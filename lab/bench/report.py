@@ -1,0 +1,103 @@
+"""The results as Markdown tables and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+
+import psutil
+
+from lab.bench.plan import CASES
+from lab.bench.results import Result
+from lab.bench.results import Verdict
+
+_HEADINGS = (
+    'Hosts',
+    'Case',
+    'Who',
+    'Requests',
+    'p50 ms',
+    'p99 ms',
+    'Servers/s',
+    'CPU ms',
+    'Worker MB',
+    'SQL',
+    'Placement calls',
+)
+
+
+def cells(result: Result) -> list[str]:
+    used = result.per_request
+    own = ['', '', '']
+    if result.worker_mb is not None:
+        own = [
+            f'{used["scheduler_cpu_ms"]:,.0f}',
+            f'{result.worker_mb:,.0f}',
+            f'{used["sql_statements"]:,.0f}',
+        ]
+    return [
+        f'{result.hosts:,}',
+        CASES[result.case].title,
+        result.contender,
+        str(len(result.times_ms)),
+        f'{result.p50:,.0f}',
+        f'{result.p99:,.0f}',
+        f'{result.throughput:,.2f}',
+        *own,
+        f'{used["placement_calls"]:,.1f}',
+    ]
+
+
+def results_table(results: Iterable[Result]) -> str:
+    return _table(_HEADINGS, map(cells, results))
+
+
+def verdicts_table(verdicts: Iterable[Verdict]) -> str:
+    def row(verdict: Verdict) -> list[str]:
+        limit = 'at most' if verdict.is_ceiling else 'at least'
+        digits = 2 if verdict.unit == 'x' else 0
+        return [
+            verdict.title,
+            f'{limit} {verdict.bound:g}{verdict.unit}',
+            f'{verdict.measured:.{digits}f}{verdict.unit}',
+            'met' if verdict.is_met else '**missed**',
+        ]
+
+    headings = ('Measure', 'Target', 'Measured', 'Verdict')
+    return _table(headings, map(row, verdicts))
+
+
+def as_json(
+    results: Iterable[Result],
+    memory: Sequence[tuple[int, float]],
+    verdicts: Iterable[Verdict],
+) -> str:
+    document = {
+        'machine': {
+            'cores': len(os.sched_getaffinity(0)),
+            'memory_gb': round(psutil.virtual_memory().total / 2**30),
+            'python': platform.python_version(),
+            'nova': importlib.metadata.version('nova'),
+        },
+        'results': [
+            {
+                'p50_ms': result.p50,
+                'p99_ms': result.p99,
+                'servers_per_second': result.throughput,
+                **dataclasses.asdict(result),
+            }
+            for result in results
+        ],
+        'worker_mb_by_requests': dict(memory),
+        'targets': [{**v._asdict(), 'is_met': v.is_met} for v in verdicts],
+    }
+    return json.dumps(document, indent=1)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ['---'] * len(headings), *rows]
+    return '\n'.join(f'| {" | ".join(line)} |' for line in lines)

@@ -1,0 +1,123 @@
+"""Measurements, and whether they meet the targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import dataclasses
+import math
+import statistics
+from typing import NamedTuple
+
+from lab.bench.plan import CASES
+from lab.bench.plan import FLOOR
+from lab.bench.plan import PROTECTED
+from lab.bench.plan import STOCK
+
+
+@dataclasses.dataclass
+class Result:
+    hosts: int
+    case: str
+    contender: str
+    #: Of each request, as its caller saw it.
+    times_ms: list[float]
+    #: The time for which any request was outstanding.
+    busy_ms: float
+    #: The meter's totals, divided by the number of requests.
+    per_request: dict[str, float]
+    worker_mb: float | None = None
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.times_ms)
+
+    @property
+    def p99(self) -> float:
+        """By nearest rank: the slowest, of fewer than 100 requests."""
+        rank = math.ceil(0.99 * len(self.times_ms))
+        return sorted(self.times_ms)[rank - 1]
+
+    @property
+    def throughput(self) -> float:
+        """Servers a second."""
+        servers = len(self.times_ms) * CASES[self.case].servers
+        return 1000 * servers / self.busy_ms
+
+
+class Verdict(NamedTuple):
+    title: str
+    measured: float
+    bound: float
+    is_ceiling: bool = False
+    unit: str = 'x'
+
+    @property
+    def is_met(self) -> bool:
+        if self.is_ceiling:
+            return self.measured <= self.bound
+        return self.measured >= self.bound
+
+
+# Hosts, case, and how many times faster than stock.
+_SPEED_UPS = [
+    (1000, 'seen', 6),
+    (1000, 'new', 2.5),
+    (1000, 'untracked', 15),
+    (1000, 'multi', 7),
+    (1000, 'burst', 10),
+    (14, 'seen', 1),
+]
+
+
+def verdicts(
+    results: Sequence[Result], memory: Sequence[tuple[int, float]] = ()
+) -> list[Verdict]:
+    """Of the targets for which there are measurements.
+
+    `memory` has the number of requests so far and a worker's megabytes.
+    """
+    found = {(r.hosts, r.case, r.contender): r for r in results}
+    judged = []
+    for hosts, case, bound in _SPEED_UPS:
+        stock = found.get((hosts, case, STOCK))
+        ours = found.get((hosts, case, PROTECTED))
+        if stock and ours:
+            gain = stock.p50 / ours.p50
+            if CASES[case].at_once > 1:
+                gain = ours.throughput / stock.throughput
+            title = f'{CASES[case].title}, {hosts:,} hosts: gain over stock'
+            judged.append(Verdict(title, gain, bound))
+    for case, baseline, against, bound in (
+        ('seen', (1000, 'seen', PROTECTED), '1,000 hosts', 2),
+        ('huge', (10000, 'huge', FLOOR), 'the floor', 3),
+    ):
+        ours = found.get((10000, case, PROTECTED))
+        if ours and baseline in found:
+            title = f'{CASES[case].title}, 10,000 hosts: time over {against}'
+            ratio = ours.p50 / found[baseline].p50
+            judged.append(Verdict(title, ratio, bound, is_ceiling=True))
+    return judged + _memory_verdicts(memory)
+
+
+def _memory_verdicts(memory: Sequence[tuple[int, float]]) -> list[Verdict]:
+    if not memory:
+        return []
+    sizes = [size for _, size in memory]
+    # The first fifth fills the caches.
+    warm_at, warm = memory[len(memory) // 5]
+    total, last = memory[-1]
+    return [
+        Verdict(
+            f'Largest worker in {total:,} requests',
+            max(sizes),
+            1024,
+            is_ceiling=True,
+            unit=' MB',
+        ),
+        Verdict(
+            f'Its size at the end over that after {warm_at:,}',
+            last / warm,
+            1.05,
+            is_ceiling=True,
+        ),
+    ]

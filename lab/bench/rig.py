@@ -1,0 +1,212 @@
+"""A stock and a protected scheduler on one lab, and how each is timed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+import contextlib
+import functools
+import itertools
+import os
+import time
+from typing import Any
+
+from lab import nova_config
+from lab import scheduler_rpc
+from lab.bench import fleet
+from lab.bench import meter
+from lab.bench import plan
+from lab.bench import pulse
+from lab.bench import tracking
+from lab.bench.results import Result
+from lab.cloud import Lab
+from lab.errors import LabError
+from lab.scheduler_rpc import Request
+from lab.spec import Spec
+
+SCHEDULERS = {plan.STOCK: 'scheduler-1', plan.PROTECTED: 'scheduler-2'}
+
+# Nova's own values of what the lab changes.
+_DEFAULTS = {
+    'enabled_filters': 'ComputeFilter,ComputeCapabilitiesFilter,'
+    'ImagePropertiesFilter,ServerGroupAntiAffinityFilter,'
+    'ServerGroupAffinityFilter',
+    'build_failure_weight_multiplier': 1000000,
+    'soft_affinity_weight_multiplier': 1,
+    'soft_anti_affinity_weight_multiplier': 1,
+}
+_USUAL_MB = 512
+_SOAK_BATCH = 100
+_SOAK_AT_ONCE = 10
+
+
+@contextlib.contextmanager
+def running(directory: str | os.PathLike[str], hosts: int) -> Iterator[Rig]:
+    spec = Spec(
+        protected=False,
+        only=['scheduler'],
+        settings={'filter_scheduler': _DEFAULTS},
+    )
+    with contextlib.ExitStack() as stack:
+        lab = stack.enter_context(Lab.create(directory, spec))
+        rig = Rig(lab, stack)
+        stack.enter_context(pulse.beating(lab))
+        rig.populate(hosts)
+        yield rig
+
+
+class Rig:
+    def __init__(self, lab: Lab, stack: contextlib.ExitStack) -> None:
+        def closing(thing: Any) -> Any:
+            return stack.enter_context(contextlib.closing(thing))
+
+        self.lab = lab
+        self.fleet: fleet.Fleet = closing(fleet.Fleet(lab))
+        self._schedulers = closing(scheduler_rpc.Schedulers(lab))
+        self._fanouts = closing(tracking.Fanouts(lab, self.fleet))
+        self._placement = lab.client('placement')
+        self._meter = meter.Meter(lab)
+        self._unseen_mb = itertools.count(_USUAL_MB + 1)
+        self._floor_turn = itertools.count()
+        meter.open_account(lab)
+        protected = lab.services[SCHEDULERS[plan.PROTECTED]]
+        nova_config.set_protected(lab.site, protected, True)
+        # Now, while there are no servers for stock to load.
+        self._restart(list(SCHEDULERS.values()), tracks=True)
+
+    def populate(self, hosts: int) -> None:
+        self.fleet.populate(hosts)
+        self._fanouts.send_aggregates()
+        self._fanouts.send_servers()
+        self._wait_until_idle()
+
+    def measure(self, name: str, contender: str, rounds: int) -> Result:
+        """A case without tracking leaves it off."""
+        case = plan.CASES[name]
+        scheduler = SCHEDULERS.get(contender)
+        if scheduler and not case.tracking:
+            self._restart([scheduler], tracks=False)
+        send = self._sender(contender)
+        # Two for each worker, which then has its caches and connections.
+        for _ in range(2):
+            self._round(plan.Case('warm-up', at_once=2), send)
+        before = self._meter.totals(scheduler)
+        timed = [self._round(case, send) for _ in range(rounds)]
+        after = self._meter.totals(scheduler)
+        self.fleet.delete_guests()
+        times = [each for times, _ in timed for each in times]
+        return Result(
+            len(self.fleet.hosts),
+            name,
+            contender,
+            times,
+            sum(busy for _, busy in timed),
+            {key: (after[key] - before[key]) / len(times) for key in after},
+            self._meter.worker_mb(scheduler) if scheduler else None,
+        )
+
+    def soak(self, requests: int) -> Iterator[tuple[int, float]]:
+        """The protected scheduler's size after each hundred requests."""
+        scheduler = SCHEDULERS[plan.PROTECTED]
+        send = self._sender(plan.PROTECTED)
+        for done in range(_SOAK_BATCH, requests + 1, _SOAK_BATCH):
+            self._round(plan.Case('soak', new_shapes=True), send)
+            self._round(
+                plan.Case('soak', at_once=_SOAK_BATCH - 1), send, _SOAK_AT_ONCE
+            )
+            self.fleet.delete_guests()
+            yield done, self._meter.worker_mb(scheduler)
+
+    def _round(
+        self,
+        case: plan.Case,
+        send: Callable[[Request], list[str]],
+        threads: int | None = None,
+    ) -> tuple[list[float], float]:
+        """Each request's milliseconds, and those of the whole round."""
+        size = next(self._unseen_mb) if case.new_shapes else _USUAL_MB
+        requests = [
+            scheduler_rpc.new_request(case.servers, size)
+            for _ in range(case.at_once)
+        ]
+        servers = [uuid for request in requests for uuid in request.servers]
+        self.fleet.expect(servers)
+
+        def timed(request: Request) -> tuple[float, float, list[str]]:
+            start = time.perf_counter()
+            hosts = send(request)
+            return start, time.perf_counter(), hosts
+
+        with futures.ThreadPoolExecutor(threads or case.at_once) as pool:
+            starts, ends, answers = zip(*pool.map(timed, requests))
+        placed = dict(zip(servers, itertools.chain(*answers)))
+        if sorted(self.fleet.claims(servers)) != sorted(
+            (server, placed.get(server)) for server in servers
+        ):
+            raise LabError("The answers do not match placement's claims.")
+        self.fleet.build(placed, requests[0].spec.flavor)
+        times = [1000 * (end - start) for start, end in zip(starts, ends)]
+        return times, 1000 * (max(ends) - min(starts))
+
+    def _sender(self, contender: str) -> Callable[[Request], list[str]]:
+        if contender == plan.FLOOR:
+            return self._write_only
+        return functools.partial(self._select, SCHEDULERS[contender])
+
+    def _select(self, scheduler: str, request: Request) -> list[str]:
+        answer = self._schedulers.select(request, scheduler)
+        return [selections[0].service_host for selections in answer]
+
+    def _write_only(self, request: Request) -> list[str]:
+        """Claim hosts in rotation, with one call."""
+        flavor = request.spec.flavor
+        resources = {
+            'VCPU': flavor.vcpus,
+            'MEMORY_MB': flavor.memory_mb,
+            'DISK_GB': flavor.root_gb,
+        }
+        everyone = self.fleet.hosts
+        hosts = [
+            everyone[next(self._floor_turn) % len(everyone)]
+            for _ in request.servers
+        ]
+        body = {
+            server: {
+                'allocations': {host.uuid: {'resources': resources}},
+                'project_id': request.context.project_id,
+                'user_id': request.context.user_id,
+                'consumer_generation': None,
+            }
+            for server, host in zip(request.servers, hosts)
+        }
+        self._placement.post('/allocations', json=body, microversion='1.28')
+        return [host.name for host in hosts]
+
+    def _restart(self, names: Sequence[str], tracks: bool) -> None:
+        self.lab.kill(*names)
+        for name in names:
+            self.lab.override(name, self._settings(tracks))
+        self.lab.start(*names)
+
+    def _settings(self, tracks: bool) -> dict[str, dict[str, Any]]:
+        return {
+            'filter_scheduler': {'track_instance_changes': tracks},
+            'api_database': {
+                'connection': meter.database_url(self.lab, 'nova_api')
+            },
+            'database': {
+                'connection': meter.database_url(self.lab, 'nova_cell1')
+            },
+        }
+
+    def _wait_until_idle(self) -> None:
+        """Nothing says when a fanout has been handled."""
+
+        def used() -> float:
+            return sum(self._meter.cpu_ms(s) for s in SCHEDULERS.values())
+
+        while True:
+            before = used()
+            time.sleep(1)
+            if used() - before < 100:
+                return
