@@ -75,6 +75,10 @@ def of_placement(error: BaseException) -> str:
         r'HTTP 40[13]\b', text
     ):
         return f'the [placement] credentials were refused: {text}'
+    # It may be keystone that failed.
+    urls = [e.url for e in links if isinstance(e, ks_exc.HttpError) and e.url]
+    if urls:
+        text = one_line(f'{text} from {urls[0]}')
     # What follows the URL is urllib3's account of its own objects.
     text = re.sub(r' HTTPS?ConnectionPool.*?(\[Errno [^"\']*).*', r' \1', text)
     return f'placement is unavailable: {text}'

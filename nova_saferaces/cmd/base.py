@@ -109,7 +109,7 @@ def _parse_failure(error: cfg.ConfigFileParseError) -> str:
     else:
         # Without the line itself, which may hold a password.
         found = re.search(
-            r'at (?:.*:|line )(\d+), (.*?)(: [\'"]|: None|$)', error.msg
+            r'at (?:.*:|line )(\d+), (.*?)(: [\'"]|: None|$)', str(error)
         )
         cause = f'line {found[1]}: {found[2]}' if found else 'bad syntax'
     return f'Nova cannot parse {path}: {cause}'
@@ -122,6 +122,7 @@ class Command(command.Command):
     for each service that the command cannot do without.
     """
 
+    app_args: argparse.Namespace
     #: Set it to exit 1.
     found = False
     _is_partial = False

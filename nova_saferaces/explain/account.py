@@ -90,8 +90,8 @@ class Account:
             detail = None
             if step.name == replay.PLACEMENT:
                 detail = self._about_placement()
-            elif not left:
-                detail = f'for each host that was left: {step.reason}'
+            elif step.name == replay.REQUEST:
+                detail = step.reason
             yield Row('step', step.name, left, detail=detail)
             if not left:
                 return

@@ -41,7 +41,8 @@ class Conditions:
             for query in self._candidates.queries
         ]
         if all(unmet):
-            return '; '.join(dict.fromkeys(min(unmet, key=len)))
+            fewest = min(unmet, key=len)
+            return '; '.join(dict.fromkeys(fewest))
         if self._candidates.cut_at:
             return (
                 f'it meets each condition, but is not among the '

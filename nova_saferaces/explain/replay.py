@@ -25,6 +25,7 @@ from nova_saferaces.scheduler import recall
 
 CONF = cfg.CONF
 
+REQUEST = 'request'
 PLACEMENT = 'placement'
 # A cloud that has never been protected lacks the tables that these read.
 _NEED_TABLES = ('idempotent_claims', 'verify_aggregates')
@@ -79,7 +80,7 @@ class Replay:
         try:
             snapshot = self._observe(attempt)
         except (outcomes.Refusal, exception.NoValidHost) as refusal:
-            self._step('request', set(), str(refusal))
+            self._step(REQUEST, set(), str(refusal))
             return
         self.candidates = snapshot.candidates
         self._step(PLACEMENT, set(snapshot.candidates.by_provider), '')

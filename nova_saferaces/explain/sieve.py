@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 import contextlib
+import copy
 import dataclasses
 import logging
 from typing import Any
 
 from nova.scheduler import filters
-
-from nova_saferaces.scheduler import host_state
 
 
 @dataclasses.dataclass
@@ -64,8 +63,7 @@ def uuids(hosts: Iterable[Any]) -> set[str]:
 
 def _remarks(host_filter: Any, host: Any, spec: Any) -> str:
     """Filters give their reasons only to the debug log."""
-    twin = host_state.private_copy(host, list(host.allocation_candidates))
-    host_state.isolate(twin, {})
+    twin = copy.deepcopy(host)
     with _listening_to(type(host_filter).__module__) as heard:
         list(host_filter.filter_all([twin], spec.obj_clone()) or ())
     return ' '.join(heard[-1].split()) if heard else ''

@@ -46,7 +46,10 @@ class Cells:
         query = sa.select(
             table.c.uuid, table.c.host, table.c.hypervisor_hostname
         ).where(table.c.deleted == 0)
-        return {row[0]: Node(*row, cell) for cell, row in self._rows(query)}
+        return {
+            node: Node(node, host, name, cell)
+            for cell, (node, host, name) in self._rows(query)
+        }
 
     def server_uuid(self, name_or_uuid: str) -> str:
         if uuidutils.is_uuid_like(name_or_uuid):

@@ -32,7 +32,7 @@ class Broker:
         """Each protected worker's introduction, and None for a stock one."""
         client = self._connecting.result().prepare(topic=topic, server=host)
         context = nova_context.get_admin_context()
-        workers = {}
+        workers: dict[str | None, Any] = {}
         turns: collections.Counter[str | None] = collections.Counter()
         # Workers take turns at their host's queue, and so do two services
         # that share a host name. So ask until all have come round thrice.

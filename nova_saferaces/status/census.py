@@ -68,6 +68,8 @@ class Census:
         rows = [_pinged_row(*pair) for pair in zip(pinged, pings)]
         rows += self._api_rows([s for s in found if s.kind == 'api'])
         rows.sort(key=lambda row: (row.name, row.cell or '', row.host))
+        if not rows and not silent_cells:
+            raise causes.Failure('no cell lists any service')
         return rows + silent_cells
 
     def _read_cells(self) -> tuple[list[_Service], list[report.Row]]:
