@@ -22,6 +22,38 @@ INSTANCES = cell_models.Instance.__table__
 MIGRATIONS = cell_models.Migration.__table__
 NODES = cell_models.ComputeNode.__table__
 
+_MAPPED = (
+    sa.select(
+        _MAPPINGS.c.instance_uuid, _MAPPINGS.c.queued_for_delete, _CELLS.c.uuid
+    )
+    .select_from(_MAPPINGS.outerjoin(_CELLS))
+    .where(_MAPPINGS.c.instance_uuid.in_(engine.many('uuids')))
+)
+# One statement, or a move that ends meanwhile would show on no host.
+_MOVES = sa.and_(
+    MIGRATIONS.c.instance_uuid == INSTANCES.c.uuid,
+    MIGRATIONS.c.deleted == 0,
+)
+_WITH_MOVES = (
+    sa.select(
+        INSTANCES.c.uuid,
+        INSTANCES.c.host,
+        INSTANCES.c.node,
+        INSTANCES.c.vm_state,
+        INSTANCES.c.task_state,
+        MIGRATIONS.c.uuid.label('move_uuid'),
+        MIGRATIONS.c.migration_type,
+        MIGRATIONS.c.status,
+        MIGRATIONS.c.source_compute,
+        MIGRATIONS.c.dest_compute,
+        MIGRATIONS.c.dest_node,
+    )
+    .select_from(INSTANCES.outerjoin(MIGRATIONS, _MOVES))
+    .where(INSTANCES.c.deleted == 0)
+    .where(INSTANCES.c.uuid.in_(engine.many('uuids')))
+    .order_by(MIGRATIONS.c.id)
+)
+
 # Shorter than Nova's minute, which a request spends on a hung cell anyway.
 _CELL_TIMEOUT = 15
 # Reads under way: their cell and start. Nova has few threads for them, so a
@@ -136,13 +168,8 @@ def look_up_one(context: Any, instance_uuid: str) -> Server:
 def look_up_mappings(instance_uuids: Collection[str]) -> dict[str, Server]:
     """As `look_up`, but only what the API database knows."""
     found = {uuid: Server(uuid) for uuid in instance_uuids}
-    query = sa.select(
-        _MAPPINGS.c.instance_uuid, _MAPPINGS.c.queued_for_delete, _CELLS.c.uuid
-    ).select_from(_MAPPINGS.outerjoin(_CELLS))
     for chunk in engine.chunks(found):
-        for uuid, deleted, cell_uuid in engine.rows(
-            query.where(_MAPPINGS.c.instance_uuid.in_(chunk))
-        ):
+        for uuid, deleted, cell_uuid in engine.rows(_MAPPED, uuids=chunk):
             found[uuid] = Server(uuid, True, cell_uuid, bool(deleted))
     return found
 
@@ -151,33 +178,10 @@ def instance_rows(
     conn: sa.engine.Connection, instance_uuids: Iterable[str]
 ) -> list[Any]:
     """Live instances joined to their migrations, each one's newest last."""
-    # One statement, or a move that ends meanwhile would show on no host.
-    moves = sa.and_(
-        MIGRATIONS.c.instance_uuid == INSTANCES.c.uuid,
-        MIGRATIONS.c.deleted == 0,
-    )
-    query = (
-        sa.select(
-            INSTANCES.c.uuid,
-            INSTANCES.c.host,
-            INSTANCES.c.node,
-            INSTANCES.c.vm_state,
-            INSTANCES.c.task_state,
-            MIGRATIONS.c.uuid.label('move_uuid'),
-            MIGRATIONS.c.migration_type,
-            MIGRATIONS.c.status,
-            MIGRATIONS.c.source_compute,
-            MIGRATIONS.c.dest_compute,
-            MIGRATIONS.c.dest_node,
-        )
-        .select_from(INSTANCES.outerjoin(MIGRATIONS, moves))
-        .where(INSTANCES.c.deleted == 0)
-        .order_by(MIGRATIONS.c.id)
-    )
     return [
         row
         for chunk in engine.chunks(instance_uuids)
-        for row in conn.execute(query.where(INSTANCES.c.uuid.in_(chunk)))
+        for row in conn.execute(_WITH_MOVES, {'uuids': chunk})
     ]
 
 

@@ -72,6 +72,11 @@ class Builds(manager.ComputeTaskManager):
                             tags,
                         )
                 raise
+            # Nova frees a server that was deleted while it was scheduled, but
+            # does not notice if placement cannot be reached.
+            for uuid in filter(batch.is_stranded, uuids):
+                if conf.is_on('release_claims') and _is_deleted(uuid):
+                    give_up.free_unbuilt(context, uuid)
 
     def _schedule_instances(
         self,

@@ -51,13 +51,20 @@ def write(work: Callable[[sa.engine.Connection], T]) -> T:
         return work(conn)
 
 
-def rows(query: Any) -> list[Any]:
-    return read(lambda conn: conn.execute(query).fetchall())
+def rows(query: Any, **values: Any) -> list[Any]:
+    """Building a statement costs more than running it, so those that every
+    request needs are built once, and take `values`."""
+    return read(lambda conn: conn.execute(query, values).fetchall())
 
 
-def change(statement: Any) -> int:
+def change(statement: Any, **values: Any) -> int:
     """Run one statement and return how many rows it matched."""
-    return write(lambda conn: conn.execute(statement).rowcount)
+    return write(lambda conn: conn.execute(statement, values).rowcount)
+
+
+def many(name: str) -> Any:
+    """Stands for a list that is given when the statement is run."""
+    return sa.bindparam(name, expanding=True)
 
 
 def chunks(values: Iterable[T]) -> Iterator[list[T]]:

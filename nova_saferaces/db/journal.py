@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -76,6 +77,52 @@ class Entry:
         return self.write_id, self.instance_uuid
 
 
+def _query(condition: Any, answers: bool = False) -> Any:
+    writer = sa.and_(
+        LEASES.c.name == CLAIMS.c.lease_name,
+        LEASES.c.owner == CLAIMS.c.lease_owner,
+        LEASES.c.expires_at > engine.Now(),
+    )
+    return (
+        sa.select(
+            CLAIMS.c.write_id,
+            CLAIMS.c.instance_uuid,
+            CLAIMS.c.state,
+            CLAIMS.c.facts,
+            CLAIMS.c.answer if answers else sa.null().label('answer'),
+            (engine.Now() - CLAIMS.c.created_at).label('age'),
+            LEASES.c.name.label('lease'),
+        )
+        .select_from(CLAIMS.outerjoin(LEASES, writer))
+        .where(condition)
+        .order_by(CLAIMS.c.created_at)
+    )
+
+
+def _is_open_or_new() -> Any:
+    cutoff = engine.Now() - sa.bindparam('max_age', type_=sa.BigInteger)
+    is_open = sa.or_(CLAIMS.c.state == PENDING, CLAIMS.c.state == CLAIMED)
+    ids = sa.select(CLAIMS.c.write_id, CLAIMS.c.instance_uuid)
+    # Two queries, so that each can use its index.
+    found = sa.union(
+        ids.where(is_open), ids.where(CLAIMS.c.created_at > cutoff)
+    ).subquery()
+    return sa.and_(
+        CLAIMS.c.write_id == found.c.write_id,
+        CLAIMS.c.instance_uuid == found.c.instance_uuid,
+    )
+
+
+_OF_WRITE = CLAIMS.c.write_id == sa.bindparam('write')
+_OF_SERVERS = CLAIMS.c.instance_uuid.in_(engine.many('servers'))
+_BY_SERVER = _query(_OF_SERVERS, answers=True)
+_OPEN_OR_NEW = _query(_is_open_or_new())
+_NOW_AND_WRITTEN = sa.select(engine.Now(), sa.exists().where(_OF_WRITE))
+_INSERT = CLAIMS.insert()
+_UPDATE = CLAIMS.update().where(_OF_WRITE, _OF_SERVERS)
+_DELETE = CLAIMS.delete().where(_OF_WRITE, _OF_SERVERS)
+
+
 def add(entries: Sequence[Entry], held: Sequence[leases.Lease] = ()) -> None:
     """Record one write's entries, provided that the leases are still ours."""
     values = [
@@ -94,14 +141,12 @@ def add(entries: Sequence[Entry], held: Sequence[leases.Lease] = ()) -> None:
     def insert(conn: sa.engine.Connection) -> None:
         for lease in held:
             lease.check(conn)
-        written = sa.select(CLAIMS.c.write_id).where(
-            CLAIMS.c.write_id == entries[0].write_id
-        )
+        write = {'write': entries[0].write_id}
+        now, is_written = conn.execute(_NOW_AND_WRITTEN, write).one()
         # There already if a commit's reply was lost.
-        if conn.execute(written.limit(1)).first() is None:
-            now = conn.execute(sa.select(engine.Now())).scalar()
+        if not is_written:
             times = {'created_at': now, 'swept_at': now}
-            conn.execute(CLAIMS.insert(), [{**v, **times} for v in values])
+            conn.execute(_INSERT, [{**v, **times} for v in values])
 
     engine.write(insert)
 
@@ -114,48 +159,36 @@ def confirm(entries: Iterable[Entry], held: Sequence[leases.Lease]) -> None:
         for lease in held:
             lease.check(conn)
         for match in matches:
-            conn.execute(CLAIMS.update().where(match).values(state=CLAIMED))
+            conn.execute(_UPDATE, {**match, 'state': CLAIMED})
 
     engine.write(update)
 
 
 def set_state(entries: Iterable[Entry], state: str) -> None:
     for match in _matches(entries):
-        engine.change(CLAIMS.update().where(match).values(state=state))
+        engine.change(_UPDATE, state=state, **match)
 
 
 def mark_swept(entries: Iterable[Entry]) -> None:
     for match in _matches(entries):
-        update = CLAIMS.update().where(match)
-        engine.change(update.values(swept_at=engine.Now()))
+        engine.change(_UPDATE.values(swept_at=engine.Now()), **match)
 
 
 def remove(entries: Iterable[Entry]) -> None:
     for match in _matches(entries):
-        engine.change(CLAIMS.delete().where(match))
+        engine.change(_DELETE, **match)
 
 
 def of_servers(instance_uuids: Collection[str]) -> list[Entry]:
     return [
         entry
         for chunk in engine.chunks(instance_uuids)
-        for entry in _select(CLAIMS.c.instance_uuid.in_(chunk), answers=True)
+        for entry in _entries(_BY_SERVER, servers=chunk)
     ]
 
 
 def open_or_newer_than(seconds: float) -> list[Entry]:
-    cutoff = engine.Now() - engine.milliseconds(seconds)
-    # Two queries, so that each can use its index.
-    ids = sa.union(
-        _ids().where(CLAIMS.c.state.in_((PENDING, CLAIMED))),
-        _ids().where(CLAIMS.c.created_at > cutoff),
-    ).subquery()
-    return _select(
-        sa.and_(
-            CLAIMS.c.write_id == ids.c.write_id,
-            CLAIMS.c.instance_uuid == ids.c.instance_uuid,
-        )
-    )
+    return _entries(_OPEN_OR_NEW, max_age=engine.milliseconds(seconds))
 
 
 def due_for_sweep() -> list[Entry]:
@@ -185,57 +218,34 @@ def purge(older_than: float, claimed_older_than: float) -> None:
     )
 
 
-def _ids() -> Any:
-    return sa.select(CLAIMS.c.write_id, CLAIMS.c.instance_uuid)
-
-
 def _matches(entries: Iterable[Entry]) -> list[Any]:
     by_write: dict[str, list[str]] = {}
     for entry in entries:
         by_write.setdefault(entry.write_id, []).append(entry.instance_uuid)
     return [
-        sa.and_(
-            CLAIMS.c.write_id == write_id, CLAIMS.c.instance_uuid.in_(chunk)
-        )
+        {'write': write_id, 'servers': chunk}
         for write_id, instance_uuids in by_write.items()
         for chunk in engine.chunks(instance_uuids)
     ]
 
 
-def _select(condition: Any, answers: bool = False) -> list[Entry]:
-    writer = sa.and_(
-        LEASES.c.name == CLAIMS.c.lease_name,
-        LEASES.c.owner == CLAIMS.c.lease_owner,
-        LEASES.c.expires_at > engine.Now(),
-    )
-    query = (
-        sa.select(
-            CLAIMS.c.write_id,
-            CLAIMS.c.instance_uuid,
-            CLAIMS.c.state,
-            CLAIMS.c.facts,
-            CLAIMS.c.answer if answers else sa.null().label('answer'),
-            (engine.Now() - CLAIMS.c.created_at).label('age'),
-            LEASES.c.name.label('lease'),
-        )
-        .select_from(CLAIMS.outerjoin(LEASES, writer))
-        .where(condition)
-        .order_by(CLAIMS.c.created_at)
-    )
+def _select(condition: Any) -> list[Entry]:
+    return _entries(_query(condition))
+
+
+def _entries(query: Any, **values: Any) -> list[Entry]:
     return [
         Entry(
-            row.write_id,
-            row.instance_uuid,
-            row.state,
-            _facts(row.facts),
-            row.answer,
-            row.age / 1000,
-            row.lease is not None,
+            write, uuid, state, _facts(facts), answer, age / 1000, bool(lease)
         )
-        for row in engine.rows(query)
+        for write, uuid, state, facts, answer, age, lease in engine.rows(
+            query, **values
+        )
     ]
 
 
+# Every request reads each recent entry several times.
+@functools.lru_cache(maxsize=2048)
 def _facts(text: str) -> Facts:
     stored = json.loads(text)
     return Facts(**{name: stored[name] for name in _FACT_NAMES & set(stored)})

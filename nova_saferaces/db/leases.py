@@ -33,6 +33,28 @@ LOG = logging.getLogger(__name__)
 _FIRST_POLL = 0.005
 _SLOWEST_POLL = 0.2
 
+_NAME, _OWNER = sa.bindparam('our_name'), sa.bindparam('our_owner')
+_OURS = sa.and_(LEASES.c.name == _NAME, LEASES.c.owner == _OWNER)
+_EXPIRY = engine.Now() + sa.bindparam('term', type_=sa.BigInteger)
+_TAKEN = {
+    'owner': _OWNER,
+    'acquired_at': engine.Now(),
+    'expires_at': _EXPIRY,
+    'checks': 0,
+    'note': sa.bindparam('our_note'),
+}
+_CREATE = LEASES.insert().values(name=_NAME, **_TAKEN)
+# Our own row is there if a commit's reply was lost.
+_TAKE_OVER = (
+    LEASES.update()
+    .where(LEASES.c.name == _NAME)
+    .where(sa.or_(LEASES.c.expires_at <= engine.Now(), _OURS))
+    .values(_TAKEN)
+)
+_RENEW = LEASES.update().where(_OURS).values(expires_at=_EXPIRY)
+_TOUCH = LEASES.update().where(_OURS).values(checks=LEASES.c.checks + 1)
+_RELEASE = LEASES.delete().where(_OURS)
+
 
 class Timeout(Exception):
     """Someone else held the lease for the whole wait."""
@@ -49,59 +71,37 @@ class Lease:
         self.name = name
         self.owner = f'{CONF.host[:200]}:{os.getpid()}:{uuid.uuid4().hex}'
         self._note = note
-        self._term = term or CONF.saferaces.lease_term
-        self._ours = sa.and_(
-            LEASES.c.name == name, LEASES.c.owner == self.owner
-        )
+        self._term = engine.milliseconds(term or CONF.saferaces.lease_term)
+        self._ours = {'our_name': name, 'our_owner': self.owner}
 
     def try_acquire(self) -> bool:
-        values = {
-            'owner': self.owner,
-            'acquired_at': engine.Now(),
-            'expires_at': self._expiry(),
-            'checks': 0,
-            'note': self._note,
-        }
+        values = {**self._ours, 'term': self._term, 'our_note': self._note}
         try:
-            engine.change(LEASES.insert().values(name=self.name, **values))
+            engine.change(_CREATE, **values)
             return True
         except db_exc.DBDuplicateEntry:
-            # Our own row is there if a commit's reply was lost.
-            takeable = sa.or_(LEASES.c.expires_at <= engine.Now(), self._ours)
-            takeover = LEASES.update().where(
-                LEASES.c.name == self.name, takeable
-            )
-            return bool(engine.change(takeover.values(values)))
+            return bool(engine.change(_TAKE_OVER, **values))
 
     def renew(self) -> bool:
-        renewal = LEASES.update().where(self._ours)
-        return bool(engine.change(renewal.values(expires_at=self._expiry())))
+        return bool(engine.change(_RENEW, term=self._term, **self._ours))
 
     def check(self, transaction: Any = None) -> None:
         """Raise Lost unless the lease has been ours all along.
 
         Given a transaction, nobody can take the lease before that commits.
         """
-        touch = (
-            LEASES.update()
-            .where(self._ours)
-            .values(checks=LEASES.c.checks + 1)
-        )
         if transaction is None:
-            matched = engine.change(touch)
+            matched = engine.change(_TOUCH, **self._ours)
         else:
-            matched = transaction.execute(touch).rowcount
+            matched = transaction.execute(_TOUCH, self._ours).rowcount
         if not matched:
             raise Lost(self.name)
 
     def release(self) -> None:
         try:
-            engine.change(LEASES.delete().where(self._ours))
+            engine.change(_RELEASE, **self._ours)
         except Exception as error:
             LOG.warning('Lease %s is left to expire: %s', self.name, error)
-
-    def _expiry(self) -> Any:
-        return engine.Now() + engine.milliseconds(self._term)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,11 @@ _AGGREGATES = models.Aggregate.__table__
 _HOSTS = models.AggregateHost.__table__
 _METADATA = models.AggregateMetadata.__table__
 
+_ALL = sa.select(_AGGREGATES).order_by(_AGGREGATES.c.id)
+_ALL_METADATA = sa.select(
+    _METADATA.c.aggregate_id, _METADATA.c.key, _METADATA.c.value
+).order_by(_METADATA.c.id)
+_OWED = sa.select(MIRRORS.c.id).order_by(MIRRORS.c.id)
 _MEMBERS = sa.select(_HOSTS.c.aggregate_id, _HOSTS.c.host).order_by(
     _HOSTS.c.id
 )
@@ -64,18 +69,13 @@ class Watcher:
 
 def _verified(conn: sa.engine.Connection, known: View) -> View:
     def read(query: Any) -> list[Any]:
-        return list(conn.execute(query))
+        return conn.execute(query).all()
 
     can_digest = conn.dialect.name in ('mysql', 'mariadb')
-    aggregates = read(sa.select(_AGGREGATES).order_by(_AGGREGATES.c.id))
-    metadata = read(
-        sa.select(
-            _METADATA.c.aggregate_id, _METADATA.c.key, _METADATA.c.value
-        ).order_by(_METADATA.c.id)
-    )
+    aggregates, metadata = read(_ALL), read(_ALL_METADATA)
     members = read(_MEMBERS_DIGEST if can_digest else _MEMBERS)
     # A finished mirror makes a new view too, which ends candidate reuse.
-    mirrors = read(sa.select(MIRRORS.c.id).order_by(MIRRORS.c.id))
+    mirrors = read(_OWED)
     rows = (aggregates, metadata, members, mirrors)
     if rows == known.rows:
         return known

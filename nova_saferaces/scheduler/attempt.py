@@ -29,6 +29,7 @@ _DOUBTS = 6
 class Attempt:
     request: requests.Request
     alternates: int
+    began: float = dataclasses.field(default_factory=time.monotonic)
     #: The request's lease, then its group's.
     held: list[leases.Lease] = dataclasses.field(default_factory=list)
     #: The spec as last changed by choosing, for the closing notification.

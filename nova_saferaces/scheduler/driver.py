@@ -145,7 +145,7 @@ class Driver:
             cells = self.host_manager._cells_for(spec)
             in_flight = inflight.InFlight(
                 context,
-                reuse.window(1),
+                self._recent.look_back(),
                 tidy=not attempt.is_dry_run,
                 # A group's members count in every cell.
                 cell_uuids=None if group else {cell.uuid for cell in cells},
@@ -210,7 +210,7 @@ class Driver:
             raise self._verdict(attempt, snapshot, no_hosts) from None
         chosen = [offer for choice in choices for _, offer in choice.options]
         if snapshot.is_reused and not reuse.still_match(
-            attempt.request.context, snapshot.candidates, chosen
+            attempt.request.context, snapshot.candidates, chosen, attempt.began
         ):
             journal.remove(entries)
             metrics.count(metrics.STALE_VIEW_CORRECTED)

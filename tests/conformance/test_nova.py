@@ -1,5 +1,6 @@
 """Nova's own functional tests, unmodified, with the plugin on."""
 
+import logging
 import os
 import pathlib
 import pkgutil
@@ -54,6 +55,9 @@ def _protect_every_test():
         if self.id() in excepted:
             raise testtools.TestCase.skipException('see exceptions.txt')
         stock_set_up(self)
+        # Debug logging would turn the ranking shortcuts off.
+        for logger in map(logging.getLogger, ('nova.filters', 'nova.weights')):
+            logger.setLevel(logging.INFO)
         self.useFixture(fixture.SafeRacesFixture())
         _require_ours(self, service.Service, _control_manager)
         _require_ours(self, aggregates.AggregateController, lambda c: c.api)

@@ -4,6 +4,7 @@ import collections
 import functools
 import inspect
 import json
+import logging
 import pathlib
 import re
 import time
@@ -93,6 +94,10 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             enabled_filters=[*enabled, *self.EXTRA_FILTERS],
             group='filter_scheduler',
         )
+        # Debug logging turns the ranking shortcuts off.
+        for logger in map(logging.getLogger, ('nova.filters', 'nova.weights')):
+            self.addCleanup(logger.setLevel, logger.level)
+            logger.setLevel(logging.INFO)
         self.flags(api_paste_config=self._only_v2_1(), group='wsgi')
         self.configure()
         self.useFixture(nova_fixtures.RealPolicyFixture())
@@ -107,7 +112,9 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         self.notifier = self.useFixture(
             nova_fixtures.NotificationFixture(self)
         )
-        self.api_fixture = self.useFixture(nova_fixtures.OSAPIFixture())
+        self.api_fixture = self.useFixture(
+            nova_fixtures.OSAPIFixture(api_version='v2.1')
+        )
         self.api = self.admin_api = self.api_fixture.admin_api
         self.api.microversion = self.microversion
         self.conductor = self.start_service('conductor')

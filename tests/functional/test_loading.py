@@ -3,6 +3,7 @@
 from importlib import metadata
 import pathlib
 import sys
+from unittest import mock
 
 import fixtures
 from nova import service
@@ -65,9 +66,10 @@ class LoadingTestCase(base.Cloud):
     def refusal(self, binary):
         def start():
             if binary == 'nova-api':
-                stock = compute_api.AggregateAPI.__mro__[1]
-                with fixtures.MockPatchObject(
-                    compute_api, 'AggregateAPI', stock
+                with mock.patch.multiple(
+                    compute_api,
+                    AggregateAPI=compute_api.AggregateAPI.__mro__[1],
+                    API=compute_api.API.__mro__[1],
                 ):
                     routes.APIRouterV21()
             else:

@@ -101,13 +101,12 @@ class Dispatch(base.Cloud):
 
         self.assertEqual({}, self.ledger())
 
-    @base.race
-    def test_so_is_a_server_that_was_deleted_while_it_was_scheduled(self):
+    def assert_a_server_deleted_in_scheduling_is_freed_after(self, fault):
         def delete_and_go_down(real, *args, **kwargs):
-            hosts = real(*args, **kwargs)
             (server,) = self.api.get_servers()
             self.api.delete_server(server['id'])
-            self.wire.on(faults.anything, faults.unwell)
+            hosts = real(*args, **kwargs)
+            self.wire.on(faults.anything, fault)
             return hosts
 
         self.wrap(type(self.tasks), '_schedule_instances', delete_and_go_down)
@@ -118,6 +117,16 @@ class Dispatch(base.Cloud):
 
         self.assertEqual({}, self.ledger())
         self.assertEqual([], self.api.get_servers())
+
+    @base.race
+    def test_a_deleted_server_is_freed_after_server_errors(self):
+        self.assert_a_server_deleted_in_scheduling_is_freed_after(
+            faults.unwell
+        )
+
+    @base.race
+    def test_a_deleted_server_is_freed_after_an_outage(self):
+        self.assert_a_server_deleted_in_scheduling_is_freed_after(faults.down)
 
     @base.race
     def test_a_second_delivery_leaves_the_running_server_alone(self):
