@@ -10,11 +10,13 @@ from lab import nova_config
 from lab import rabbitmq
 from lab.processes import Command
 from lab.services import Service
+from lab.site import CHECKOUT
 from lab.site import Site
 from lab.site import program
 
 _THREADS = 8
 _BACKLOG = 1024
+_FEWER_COLLECTIONS = {'PYTHONPATH': f'{CHECKOUT}:{CHECKOUT / "lab/startup"}'}
 # Nova first, because it chooses between threads and eventlet.
 _LAUNCH_COMPUTES = 'import nova.cmd.compute, lab.computes; lab.computes.main()'
 
@@ -31,7 +33,9 @@ def command(site: Site, service: Service) -> Command:
     if service.kind in ('scheduler', 'conductor'):
         binary = site.spec.nova.program(f'nova-{service.kind}')
         arguments = nova_config.arguments(site, service)
-        return Command([binary, *arguments])
+        # Schedulers are what is compared, so they stay as they come.
+        env = {} if service.kind == 'scheduler' else _FEWER_COLLECTIONS
+        return Command([binary, *arguments], env)
     application = f'{service.kind}.wsgi.api:application'
     if service.kind == 'placement':
         # Older releases have no such module.
@@ -39,6 +43,7 @@ def command(site: Site, service: Service) -> Command:
     return Command(
         _gunicorn(site, service, application, _THREADS),
         {
+            **_FEWER_COLLECTIONS,
             f'OS_{service.kind.upper()}_CONFIG_DIR': str(site.etc),
             'OS_NEUTRON_CONFIG_FILES': 'neutron.conf',
         },
@@ -51,7 +56,10 @@ def compute_launcher(site: Site, computes: Sequence[Service]) -> Command:
     python = nova.program('python')
     return Command(
         [python, '-c', _LAUNCH_COMPUTES, str(site.directory), *names],
-        {'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(nova.has_threads).lower()},
+        {
+            **_FEWER_COLLECTIONS,
+            'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(nova.has_threads).lower(),
+        },
     )
 
 
@@ -92,6 +100,7 @@ def _nova_api(site: Site, service: Service) -> Command:
     return Command(
         server(site, service, site.spec.nova.api_application, threads),
         {
+            **_FEWER_COLLECTIONS,
             # The API chooses before it reads its files.
             'OS_NOVA_DISABLE_EVENTLET_PATCHING': str(native).lower(),
             'OS_NOVA_CONFIG_FILES': ';'.join(map(str, files)),

@@ -6,6 +6,7 @@ class BuildsTest(base.CloudTest):
     def test_ten_servers_get_past_a_failing_host(self):
         self.assert_holds(builds.failing_host)
 
+    @base.long_form_only
     def test_ten_servers_get_past_their_failing_first_spawns(self):
         self.assert_holds(builds.failing_first_spawns)
 

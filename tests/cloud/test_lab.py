@@ -54,6 +54,7 @@ class RunningLabTest(base.CloudTest):
             [a for a in addresses if not ipaddress.ip_address(a).is_loopback],
         )
 
+    @base.long_form_only
     def test_a_restarted_compute_keeps_its_node(self):
         before = stage.Stage(self.lab).providers()
         [old] = self.lab.pids('compute-03')
@@ -146,6 +147,7 @@ class CleanUpTest(unittest.TestCase):
         self.assertEqual(130, self.interrupt_start(signal.SIGINT))
         self.assertEqual([], self.survivors())
 
+    @base.long_form_only
     def test_kill_9_of_the_command_leaves_nothing_running(self):
         self.interrupt_start(signal.SIGKILL)
         with contextlib.suppress(lab.LabError):

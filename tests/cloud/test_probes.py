@@ -4,8 +4,7 @@ from nova_saferaces.probes import catalog
 from tests.cloud import base
 from tests.cloud import programs
 
-# One or two from each family.
-SHORT = ['two-zones', 'remove-hosts', 'mixed-burst', 'anti-affinity', 'quota']
+SHORT = ['two-zones', 'anti-affinity', 'quota']
 
 
 class ProbesTest(base.CloudTest):

@@ -37,17 +37,21 @@ class BadSettingsTest(base.CloudTest):
             {'lease_term': 'soon'}, 'lease_term', 'scheduler-1', 'conductor-1'
         )
 
+    @base.long_form_only
     def test_a_bad_value_in_the_api(self):
         self.assert_refused({'lease_term': 'soon'}, 'lease_term', 'api')
 
+    @base.long_form_only
     def test_an_unknown_scheduler_driver(self):
         self.assert_refused(
             {'scheduler_driver': 'nonesuch'}, 'nonesuch', 'scheduler-1'
         )
 
+    @base.long_form_only
     def test_a_misspelt_config_driver(self):
         self.assert_refused({'driver': 'safe'}, 'driver = saferaces', 'scheduler-1')
 
+    @base.long_form_only
     def test_compute_and_nova_manage_share_the_file_unharmed(self):
         bad = {'saferaces': {'lease_term': 'soon', 'scheduler_driver': 'none'}}
         self.override(bad, 'compute-01', 'scheduler-1')

@@ -6,6 +6,7 @@ from lab.trials import duplicates
 from tests.cloud import base
 
 
+@base.long_form_only
 class SighupTest(base.CloudTest):
     def test_under_threads_new_workers_are_protected(self):
         names = self.lab.names('scheduler', 'conductor')

@@ -38,15 +38,18 @@ class StockTest(base.CloudTest):
     def test_a_change_whose_fanout_is_lost_is_not_seen(self):
         self.assert_goes_wrong(aggregates.lost_fanout, '4 saw compute-01')
 
+    @base.long_form_only
     def test_respawned_workers_miss_a_new_aggregate(self):
         self.assert_goes_wrong(aggregates.respawned_workers, '4 saw no host')
 
     def test_a_repeated_request_claims_twice(self):
         self.assert_goes_wrong(duplicates.in_turn, '2 claimed for 1')
 
+    @base.long_form_only
     def test_simultaneous_duplicates_collide(self):
         self.assert_goes_wrong(duplicates.at_once, 'claimed for 1', tries=20)
 
+    @base.long_form_only
     def test_a_failing_host_costs_a_server(self):
         self.assert_goes_wrong(builds.failing_host, '9 ACTIVE, 1 ERROR')
 

@@ -49,6 +49,7 @@ class TablesTest(base.CloudTest):
                 ),
             )
 
+    @base.long_form_only
     def test_a_user_without_ddl_rights_needs_db_sync(self):
         self.override(
             {'api_database': {'connection': self.url_without_ddl_rights()}},

@@ -41,6 +41,7 @@ class TwoTierTest(base.CloudTest):
         cells = {self.lab.services[host].cell for host in hosts}
         self.assertEqual({'cell1', 'cell2'}, cells)
 
+    @base.long_form_only
     def test_a_change_whose_fanout_is_lost_is_seen(self):
         self.assert_holds(aggregates.lost_fanout)
 
@@ -48,12 +49,9 @@ class TwoTierTest(base.CloudTest):
     def test_fifty_servers_outlive_a_killed_scheduler(self):
         self.assert_holds(builds.killed_scheduler, trials=1)
 
+    @base.long_form_only
     def test_the_probes_hold(self):
-        names = (
-            catalog.DEFAULT if base.LONG else ['two-zones', 'anti-affinity']
-        )
-
-        status, results = programs.probe(self.lab, names, trials=1)
+        status, results = programs.probe(self.lab, catalog.DEFAULT, trials=1)
 
         self.assertEqual(
             [], [r for r in results.values() if r['verdict'] != 'held']

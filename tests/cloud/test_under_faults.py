@@ -22,6 +22,7 @@ FEW = (
 ONE_OF_EACH = sum(plan.DECK.values())
 
 
+@base.long_form_only
 class FaultTest(unittest.TestCase):
     def setUp(self):
         base.stop_shared_lab()
@@ -46,19 +47,16 @@ class FaultTest(unittest.TestCase):
             run.with_faults(self.directory, self.seed, len(FEW), only=FEW)
         )
 
-    @base.long_form_only
     def test_every_kind_of_fault_violates_nothing(self):
         self.assert_clean(
             run.with_faults(self.directory, self.seed, ONE_OF_EACH)
         )
 
-    @base.long_form_only
     def test_stock_nova_is_caught(self):
         record = run.with_faults(
             self.directory, self.seed, 2 * len(FEW), protected=False, only=FEW
         )
         self.assertTrue(*self.judge(record))
 
-    @base.long_form_only
     def test_a_mixed_cloud_is_no_worse_than_stock(self):
         self.assert_clean(run.with_rolling_restarts(self.directory, self.seed))
