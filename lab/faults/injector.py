@@ -32,10 +32,10 @@ WHOLE_SERVICE = 0.25
 # Seconds to wait for a lease holder, a call or a message to strike.
 AMBUSH = 20.0
 RESPAWN = 60.0
-# Not those that guard no request, such as a scheduler's announcement.
+# Only those that guard a request, and no announcement of a service.
 HOLDERS = """
 SELECT name, owner FROM saferaces_leases
-WHERE name NOT LIKE 'scheduler:%' AND name != 'sweep'"""
+WHERE name NOT REGEXP '^(api:|audit|scheduler:|sweep)'"""
 
 
 class Injector:
