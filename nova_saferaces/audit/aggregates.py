@@ -56,7 +56,7 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             membership = Membership(uuid, names[uuid], node, odd in in_nova)
             if read_again(cloud, membership):
                 yield _finding(membership)
-            cloud.pace.step(f'Checking aggregate {names[uuid]}')
+            cloud.pace.step()
 
 
 def read_again(

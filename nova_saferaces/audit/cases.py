@@ -75,7 +75,7 @@ class Docket:
             found = verdicts.judge(case, cloud.topology, cloud.size_of)
             if found and _is_in_sight(cloud, case):
                 self.findings.append(found)
-            cloud.pace.step(f'Findings so far: {len(self.findings)}')
+            cloud.pace.step()
 
 
 def read_again(cloud: Cloud, cases: Sequence[Case]) -> list[Case]:
@@ -85,7 +85,9 @@ def read_again(cloud: Cloud, cases: Sequence[Case]) -> list[Case]:
     time, and the generations void a write if anything has claimed since.
     """
     consumers = [consumer for case in cases for consumer in _consumers(case)]
-    now = cloud.pace.map('Reading suspects', cloud.ledger.holding, consumers)
+    now = dict(
+        cloud.pace.map('Reading again', cloud.ledger.holding, consumers)
+    )
     records = cloud.records.read([case.record.uuid for case in cases])
     fresh = [
         Case(case.record, {c: now[c] for c in _consumers(case)})

@@ -61,7 +61,7 @@ class Ledger:
         held: dict[str, allocations.Amounts] = {}
         shared: dict[tuple[Any, ...], Resources] = {}
         overused = []
-        for provider, (listed, is_overused) in pace.stream(
+        for provider, (listed, is_overused) in pace.map(
             'Reading allocations', read, providers
         ):
             for consumer, resources in listed.items():

@@ -26,29 +26,29 @@ class Pace:
         self._progress = progress
         self._width = width
         self._awake_since = time.monotonic()
+        self._outermost = ''
 
-    def step(self, text: str) -> None:
-        self._progress(text)
+    def step(self, text: str = '') -> None:
+        self._progress(self._outermost or text)
         if self.rest:
             time.sleep(self.rest * (time.monotonic() - self._awake_since))
             self._awake_since = time.monotonic()
 
     def walk(self, doing: str, items: Sequence[T]) -> Iterator[T]:
-        for done, item in enumerate(items, 1):
-            yield item
-            self.step(f'{doing}: {100 * done // len(items)}%')
+        outer = self._outermost
+        try:
+            for done, item in enumerate(items):
+                here = f'{doing}: {100 * done // len(items)}%'
+                self._outermost = outer or here
+                yield item
+                self.step()
+        finally:
+            self._outermost = outer
 
     def map(
         self, doing: str, work: Callable[[T], R], items: Sequence[T]
-    ) -> dict[T, R]:
-        if len(items) <= 2:
-            return {item: work(item) for item in items}
-        return dict(self.stream(doing, work, items))
-
-    def stream(
-        self, doing: str, work: Callable[[T], R], items: Sequence[T]
     ) -> Iterator[tuple[T, R]]:
-        if self._width == 1:
+        if self._width == 1 or len(items) == 1:
             for item in self.walk(doing, items):
                 yield item, work(item)
             return

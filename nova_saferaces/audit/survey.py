@@ -39,7 +39,7 @@ def run(cloud: Cloud) -> findings.Report:
 def _usage_without_consumer(
     cloud: Cloud, providers: Sequence[str]
 ) -> Iterator[findings.Finding]:
-    for provider, unlisted in cloud.pace.stream(
+    for provider, unlisted in cloud.pace.map(
         'Checking usage', cloud.ledger.unlisted_usage, providers
     ):
         if unlisted:
