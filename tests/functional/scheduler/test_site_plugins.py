@@ -1,0 +1,206 @@
+"""A site's own filters and weighers get no shortcut and can leak nothing."""
+
+import collections
+import copy
+import random
+
+import fixtures
+from nova.scheduler import filters
+from nova.scheduler import host_manager as stock_host_manager
+from nova.scheduler import weights
+from nova.scheduler.filters import compute_filter
+from nova.scheduler.weights import ram
+
+from nova_saferaces.scheduler import host_manager
+from nova_saferaces.scheduler import purity
+from nova_saferaces.scheduler import reuse
+from tests.functional import base
+from tests.functional.scheduler import random_cloud
+from tests.functional.scheduler import synthetic
+from tests.functional.scheduler import test_host_cache
+
+
+class SiteFilter(filters.BaseHostFilter):
+    def __init__(self):
+        self.judge = lambda state: True
+
+    def host_passes(self, host_state, spec_obj):
+        return self.judge(host_state)
+
+
+class SiteWeigher(weights.BaseHostWeigher):
+    def __init__(self):
+        self.judge = lambda state: 0
+
+    def weight_multiplier(self, host_state):
+        return 100
+
+    def _weigh_object(self, host_state, weight_properties):
+        return self.judge(host_state)
+
+
+class WithPlugins(synthetic.Cloud):
+    NUMBER_OF_CELLS = 2
+    EXTRA_FILTERS = ['SiteFilter']
+
+    def configure(self):
+        self.flags(
+            available_filters=[
+                'nova.scheduler.filters.all_filters',
+                f'{__name__}.SiteFilter',
+            ],
+            weight_classes=[
+                'nova.scheduler.weights.all_weighers',
+                f'{__name__}.SiteWeigher',
+            ],
+            group='filter_scheduler',
+        )
+
+    def setUp(self):
+        super().setUp()
+        self.filter = self.ours.host_manager.enabled_filters[-1]
+        self.weigher = self.ours.host_manager.weighers[-1]
+
+    def place(self, count):
+        answer = self.ask(self.ours, self.spec(), base.new_uuids(count))
+        return base.first_hosts(answer)
+
+    def test_a_filter_is_asked_about_every_host_for_every_server(self):
+        for host in 'abc':
+            self.add_host(host)
+        asked = collections.Counter()
+
+        def tires_of_a(state):
+            asked[state.host] += 1
+            return state.host != 'a' or asked['a'] == 1
+
+        self.filter.judge = tires_of_a
+        self.weigher.judge = lambda state: {'b': 2, 'a': 1, 'c': 0}[state.host]
+        self.update_node('b', vcpus=1)
+        self.set_inventory('b', VCPU=1, MEMORY_MB=8192, DISK_GB=100)
+
+        self.assertEqual(['b', 'c', 'c'], self.place(3))
+
+    def test_a_weigher_is_asked_about_every_host_for_every_server(self):
+        for host in 'abc':
+            self.add_host(host)
+        asked = collections.Counter()
+
+        def takes_turns(state):
+            asked[state.host] += 1
+            return 'abc'[asked[state.host] % 3] == state.host
+
+        self.weigher.judge = takes_turns
+
+        self.assertEqual(['b', 'c', 'a'], self.place(3))
+
+    def test_a_filter_sees_what_it_would_in_nova_and_may_copy_it(self):
+        random_cloud.RandomCloud(self, random.Random(1), size=5)
+        theirs = self.states(self.stock())
+        seen = collections.defaultdict(list)
+
+        def look(state):
+            seen[state.nodename] += [
+                copy.deepcopy(state),
+                copy.copy(state),
+                state,
+            ]
+            return True
+
+        self.filter.judge = look
+        self.offered()
+
+        self.assertEqual(set(theirs), set(seen))
+        for host, state in theirs.items():
+            names = vars(state).keys() - {'allocation_candidates'}
+            expected = test_host_cache.contents(state, names)
+            # The chosen host has since been consumed from, but no copy has.
+            for ours in seen[host][:2]:
+                self.assertIsInstance(ours, stock_host_manager.HostState)
+                self.assertEqual(
+                    expected, test_host_cache.contents(ours, names)
+                )
+
+    def test_nothing_that_a_filter_writes_reaches_another_request(self):
+        self.useFixture(fixtures.MockPatchObject(reuse, 'MIN_PROVIDERS', 2))
+        random_cloud.RandomCloud(self, random.Random(1), size=5)
+        names = vars(self.states(self.stock())['host0'])
+        seen = []
+
+        def read_then_scribble(state):
+            contents = test_host_cache.contents(state, names)
+            seen[-1][state.nodename] = copy.deepcopy(contents)
+            for aggregate in state.aggregates:
+                aggregate.metadata['mine'] = 'x'
+                aggregate.hosts.append('mine')
+            for cell in (
+                state.numa_topology.cells if state.numa_topology else ()
+            ):
+                cell.pinned_cpus.add(99)
+            for pool in state.pci_stats.pools:
+                pool['count'] += 1
+            for metric in state.metrics:
+                metric.value += 1
+            state.allocation_candidates[0]['mappings']['mine'] = []
+            state.supported_instances[0][0] = 'mine'
+            state.stats['mine'] = state.limits['vcpu'] = 1
+            state.service.data['topic'] = 'mine'
+            state.instances.clear()
+            state.host_ip += 1
+            state.free_ram_mb += 1
+            return True
+
+        for _ in range(2):
+            seen.append({})
+            self.filter.judge = read_then_scribble
+            self.offered()
+
+        self.assertEqual(7, len(seen[0]))
+        self.assertEqual(seen[0], seen[1])
+
+
+class WhatCountsAsPure(synthetic.Cloud):
+    def test_not_a_subclass_of_novas_even_under_the_same_name(self):
+        for stock in (compute_filter.ComputeFilter, ram.RAMWeigher):
+            own = type(stock.__name__, (stock,), {'__module__': __name__})
+            self.assertTrue(purity.are_pure([stock()]))
+            self.assertFalse(purity.are_pure([stock(), own()]))
+
+    def test_not_a_sites_host_manager(self):
+        class SiteHostManager(host_manager.HostManager):
+            pass
+
+        self.assertTrue(host_manager.HostManager().is_pure)
+        self.assertFalse(SiteHostManager().is_pure)
+
+    def test_a_sites_host_state_class_is_used(self):
+        class SiteHostState(stock_host_manager.HostState):
+            pass
+
+        class SiteHostManager(host_manager.HostManager):
+            def host_state_cls(self, host, node, cell, **kwargs):
+                return SiteHostState(host, node, cell)
+
+        self.add_host('a')
+        manager = SiteHostManager()
+        manager.start()
+        (state,) = manager.get_host_states_by_uuids(self.context, None, None)
+
+        self.assertIs(SiteHostState, type(state))
+
+    def test_novas_own_weigh_only_the_host_that_changed(self):
+        for host in 'abcde':
+            self.add_host(host)
+        weighed = []
+
+        def note(real, weigher, state, spec):
+            weighed.append(state.host)
+            return real(weigher, state, spec)
+
+        self.wrap(ram.RAMWeigher, '_weigh_object', note)
+
+        answer = self.ask(self.ours, self.spec(), base.new_uuids(3))
+
+        self.assertEqual(
+            sorted([*'abcde', *base.first_hosts(answer)]), sorted(weighed)
+        )

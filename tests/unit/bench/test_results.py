@@ -1,0 +1,115 @@
+import json
+
+import testtools
+
+from lab.bench import plan
+from lab.bench import report
+from lab.bench import results
+
+USED = {'scheduler_cpu_ms': 40, 'sql_statements': 70, 'placement_calls': 4}
+
+
+def result(hosts, case, contender, *times, busy=None):
+    size = None if contender == plan.FLOOR else 150
+    return results.Result(
+        hosts, case, contender, list(times), busy or sum(times), USED, size
+    )
+
+
+def judged(*measured, memory=()):
+    verdicts = results.verdicts(measured, memory)
+    return [(round(v.measured, 2), v.is_met) for v in verdicts]
+
+
+class Statistics(testtools.TestCase):
+    def test_percentiles(self):
+        many = result(14, 'seen', plan.STOCK, *range(200, 0, -1))
+        self.assertEqual((100.5, 198), (many.p50, many.p99))
+        few = result(14, 'seen', plan.STOCK, 5, 90, 7)
+        self.assertEqual((7, 90), (few.p50, few.p99))
+
+    def test_throughput_counts_servers(self):
+        self.assertEqual(
+            50, result(1000, 'multi', plan.STOCK, 1000, 3000).throughput
+        )
+
+
+class Verdicts(testtools.TestCase):
+    def test_a_gain_is_a_ratio_of_medians(self):
+        stock = result(1000, 'seen', plan.STOCK, 1200)
+        for ours, expected in ((200, (6, True)), (201, (5.97, False))):
+            protected = result(1000, 'seen', plan.PROTECTED, 1, ours, 9000)
+            self.assertEqual([expected], judged(stock, protected))
+
+    def test_a_burst_is_judged_by_throughput(self):
+        self.assertEqual(
+            [(5, False)],
+            judged(
+                result(1000, 'burst', plan.STOCK, 900, 1000, busy=1000),
+                result(1000, 'burst', plan.PROTECTED, 1, 1, 200, busy=300),
+            ),
+        )
+
+    def test_the_largest_cloud_has_ceilings(self):
+        self.assertEqual(
+            [(2.5, False), (1.5, True)],
+            judged(
+                result(1000, 'seen', plan.PROTECTED, 100),
+                result(10000, 'seen', plan.PROTECTED, 250),
+                result(10000, 'huge', plan.PROTECTED, 30000),
+                result(10000, 'huge', plan.FLOOR, 20000),
+            ),
+        )
+
+    def test_what_was_not_measured_is_not_judged(self):
+        self.assertEqual([], judged(result(1000, 'seen', plan.STOCK, 1200)))
+
+    def test_memory_may_grow_only_at_first(self):
+        settles = list(enumerate([100, 200, 200, 201, 202]))
+        self.assertEqual([(202, True), (1.01, True)], judged(memory=settles))
+        leaks = list(enumerate([300, 600, 900, 1200, 1500]))
+        self.assertEqual([(1500, False), (2.5, False)], judged(memory=leaks))
+
+    def test_the_full_plan_measures_every_target(self):
+        everything = [
+            result(hosts, case, contender, 100)
+            for hosts, cases in plan.ROUNDS.items()
+            for case in cases.keys() & plan.CASES
+            for contender in cases[case]
+        ]
+        self.assertEqual(8, len(results.verdicts(everything)))
+
+
+class Plan(testtools.TestCase):
+    def test_a_size_with_none_of_the_cases_is_left_out(self):
+        chosen = plan.select([14, 1000], ['burst', 'huge'])
+        self.assertEqual(
+            {1000: ['burst']}, {h: [*c] for h, c in chosen.items()}
+        )
+
+    def test_tracking_is_turned_off_last(self):
+        for cases in plan.ROUNDS.values():
+            self.assertNotIn('untracked', list(cases)[:-1])
+
+
+class Report(testtools.TestCase):
+    MEASURED = [
+        result(1000, 'new', plan.STOCK, 1200),
+        result(1000, 'new', plan.PROTECTED, 600),
+        result(1000, 'new', plan.FLOOR, 30),
+    ]
+
+    def test_the_floor_has_no_scheduler_to_measure(self):
+        *_, ours, floor = report.results_table(self.MEASURED).splitlines()
+        self.assertIn('| 600 | 600 | 1.67 | 40 | 150 | 70 | 4.0 |', ours)
+        self.assertIn('| 30 | 30 | 33.33 |  |  |  | 4.0 |', floor)
+
+    def test_a_miss_shows_in_the_table_and_in_json(self):
+        verdicts = results.verdicts(self.MEASURED)
+        self.assertIn(
+            '| at least 2.5x | 2.00x | **missed** |',
+            report.verdicts_table(verdicts),
+        )
+        document = json.loads(report.as_json(self.MEASURED, [], verdicts))
+        self.assertEqual([False], [t['is_met'] for t in document['targets']])
+        self.assertEqual([600], document['results'][1]['times_ms'])
