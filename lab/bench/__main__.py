@@ -23,14 +23,13 @@ from lab.errors import LabError
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     measured: list[results.Result] = []
-    memory: list[tuple[int, float]] = []
     try:
         options.output.mkdir(parents=True, exist_ok=True)
         try:
-            _run(options, measured, memory)
+            _run(options, measured)
         finally:
             # Also after a failure: a long run keeps what it has.
-            verdicts = _publish(options.output, measured, memory)
+            verdicts = _publish(options.output, measured)
     except (LabError, OSError) as error:
         print(f'bench: {error}', file=sys.stderr)
         return 2
@@ -62,8 +61,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         '--cases',
         nargs='+',
-        choices=[*plan.CASES, 'memory'],
-        default=[*plan.CASES, 'memory'],
+        choices=list(plan.CASES),
+        default=list(plan.CASES),
         help='only these cases',
     )
     options = parser.parse_args(argv)
@@ -76,38 +75,30 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _run(
     options: argparse.Namespace,
     measured: list[results.Result],
-    memory: list[tuple[int, float]],
 ) -> None:
     for hosts, cases in options.work.items():
         _progress(f'Starting a lab of {hosts:,} hosts')
         with rig.running(options.dir, hosts) as bench:
             for case, contenders in cases.items():
                 for contender, rounds in contenders.items():
-                    if case == 'memory':
-                        for requests, size in bench.soak(rounds):
-                            memory.append((requests, size))
-                            _progress(f'{requests} requests: {size:.0f} MB')
-                    else:
-                        result = bench.measure(case, contender, rounds)
-                        measured.append(result)
-                        _progress(' | '.join(report.cells(result)))
+                    result = bench.measure(case, contender, rounds)
+                    measured.append(result)
+                    _progress(' | '.join(report.cells(result)))
 
 
 def _publish(
     directory: pathlib.Path,
     measured: Sequence[results.Result],
-    memory: Sequence[tuple[int, float]],
 ) -> list[results.Verdict]:
-    verdicts = results.verdicts(measured, memory)
-    if measured or memory:
+    verdicts = results.verdicts(measured)
+    if measured:
         text = '\n\n'.join(
             [report.results_table(measured), report.verdicts_table(verdicts)]
         )
         print(text)
         (directory / 'results.md').write_text(text + '\n')
-        document = report.as_json(measured, memory, verdicts)
+        document = report.as_json(measured, verdicts)
         (directory / 'results.json').write_text(document + '\n')
-    if measured:
         plot.draw(measured, directory / 'performance.svg')
     return verdicts
 

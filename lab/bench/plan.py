@@ -14,6 +14,8 @@ FLOOR = 'floor'
 class Case(NamedTuple):
     title: str
     servers: int = 1
+    #: In each round.
+    requests: int = 1
     at_once: int = 1
     new_shapes: bool = False
     tracking: bool = True
@@ -24,8 +26,9 @@ CASES = {
     'new': Case('1 server, new shape', new_shapes=True),
     'untracked': Case('1 server, tracking off', tracking=False),
     'multi': Case('100 servers', servers=100),
-    'burst': Case('32 requests at once', at_once=32),
+    'burst': Case('32 requests at once', requests=32, at_once=32),
     'huge': Case('1,000 servers', servers=1000),
+    'memory': Case('Sustained, 10 at once', requests=100, at_once=10),
 }
 
 #: By number of hosts and case: the rounds for each contender. Tracking is
@@ -39,15 +42,16 @@ ROUNDS = {
     1000: {
         'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},
         'new': {STOCK: 12, PROTECTED: 20},
-        'multi': {STOCK: 2, PROTECTED: 5, FLOOR: 5},
+        'multi': {STOCK: 2, PROTECTED: 4, FLOOR: 4},
         'burst': {STOCK: 2, PROTECTED: 5, FLOOR: 3},
         'untracked': {STOCK: 4, PROTECTED: 60},
     },
     10000: {
-        'seen': {STOCK: 4, PROTECTED: 60, FLOOR: 40},
-        'new': {PROTECTED: 4},
+        # As many as fit into candidate_reuse; 'memory' runs far past it.
+        'seen': {STOCK: 3, PROTECTED: 20, FLOOR: 40},
+        'new': {PROTECTED: 3},
         'huge': {PROTECTED: 2, FLOOR: 2},
-        'memory': {PROTECTED: 5000},
+        'memory': {PROTECTED: 50},
     },
 }
 

@@ -33,10 +33,10 @@ _HEADINGS = (
 def cells(result: Result) -> list[str]:
     used = result.per_request
     own = ['', '', '']
-    if result.worker_mb is not None:
+    if result.worker_mb:
         own = [
             f'{used["scheduler_cpu_ms"]:,.0f}',
-            f'{result.worker_mb:,.0f}',
+            f'{max(result.worker_mb):,.0f}',
             f'{used["sql_statements"]:,.0f}',
         ]
     return [
@@ -73,7 +73,6 @@ def verdicts_table(verdicts: Iterable[Verdict]) -> str:
 
 def as_json(
     results: Iterable[Result],
-    memory: Sequence[tuple[int, float]],
     verdicts: Iterable[Verdict],
 ) -> str:
     document = {
@@ -92,7 +91,6 @@ def as_json(
             }
             for result in results
         ],
-        'worker_mb_by_requests': dict(memory),
         'targets': [{**v._asdict(), 'is_met': v.is_met} for v in verdicts],
     }
     return json.dumps(document, indent=1)

@@ -25,7 +25,8 @@ class Result:
     busy_ms: float
     #: The meter's totals, divided by the number of requests.
     per_request: dict[str, float]
-    worker_mb: float | None = None
+    #: The largest worker's resident size after each round.
+    worker_mb: list[float]
 
     @property
     def p50(self) -> float:
@@ -69,13 +70,8 @@ _SPEED_UPS = [
 ]
 
 
-def verdicts(
-    results: Sequence[Result], memory: Sequence[tuple[int, float]] = ()
-) -> list[Verdict]:
-    """Of the targets for which there are measurements.
-
-    `memory` has the number of requests so far and a worker's megabytes.
-    """
+def verdicts(results: Sequence[Result]) -> list[Verdict]:
+    """Of the targets for which there are measurements."""
     found = {(r.hosts, r.case, r.contender): r for r in results}
     judged = []
     for hosts, case, bound in _SPEED_UPS:
@@ -96,27 +92,21 @@ def verdicts(
             title = f'{CASES[case].title}, 10,000 hosts: time over {against}'
             ratio = ours.p50 / found[baseline].p50
             judged.append(Verdict(title, ratio, bound, is_ceiling=True))
-    return judged + _memory_verdicts(memory)
+    soak = found.get((10000, 'memory', PROTECTED))
+    return judged + (_memory_verdicts(soak) if soak else [])
 
 
-def _memory_verdicts(memory: Sequence[tuple[int, float]]) -> list[Verdict]:
-    if not memory:
-        return []
-    sizes = [size for _, size in memory]
+def _memory_verdicts(soak: Result) -> list[Verdict]:
+    sizes = soak.worker_mb
     # The first fifth fills the caches.
-    warm_at, warm = memory[len(memory) // 5]
-    total, last = memory[-1]
+    fifth = max(1, len(sizes) // 5)
+    second, last = max(sizes[fifth:][:fifth] or sizes), max(sizes[-fifth:])
+    title = f'Largest worker in {len(soak.times_ms):,} requests, 10,000 hosts'
     return [
+        Verdict(title, max(sizes), 1024, is_ceiling=True, unit=' MB'),
         Verdict(
-            f'Largest worker in {total:,} requests',
-            max(sizes),
-            1024,
-            is_ceiling=True,
-            unit=' MB',
-        ),
-        Verdict(
-            f'Its size at the end over that after {warm_at:,}',
-            last / warm,
+            'Its size in the last fifth of them over the second',
+            last / second,
             1.05,
             is_ceiling=True,
         ),

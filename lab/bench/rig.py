@@ -36,8 +36,9 @@ _DEFAULTS = {
     'soft_anti_affinity_weight_multiplier': 1,
 }
 _USUAL_MB = 512
-_SOAK_BATCH = 100
-_SOAK_AT_ONCE = 10
+_WARM_UP = plan.Case('Warm-up', requests=2, at_once=2)
+# So many servers are deleted after each round, or they would fill the hosts.
+_CROWD = 100
 
 
 @contextlib.contextmanager
@@ -89,45 +90,34 @@ class Rig:
         send = self._sender(contender)
         # Two for each worker, which then has its caches and connections.
         for _ in range(2):
-            self._round(plan.Case('warm-up', at_once=2), send)
+            self._round(_WARM_UP, send)
+        times: list[float] = []
+        busy, sizes = 0.0, []
         before = self._meter.totals(scheduler)
-        timed = [self._round(case, send) for _ in range(rounds)]
+        for _ in range(rounds):
+            own, whole = self._round(case, send)
+            times += own
+            busy += whole
+            if scheduler:
+                sizes.append(self._meter.worker_mb(scheduler))
+            if case.requests * case.servers >= _CROWD:
+                self.fleet.delete_guests()
         after = self._meter.totals(scheduler)
         self.fleet.delete_guests()
-        times = [each for times, _ in timed for each in times]
-        return Result(
-            len(self.fleet.hosts),
-            name,
-            contender,
-            times,
-            sum(busy for _, busy in timed),
-            {key: (after[key] - before[key]) / len(times) for key in after},
-            self._meter.worker_mb(scheduler) if scheduler else None,
-        )
-
-    def soak(self, requests: int) -> Iterator[tuple[int, float]]:
-        """The protected scheduler's size after each hundred requests."""
-        scheduler = SCHEDULERS[plan.PROTECTED]
-        send = self._sender(plan.PROTECTED)
-        for done in range(_SOAK_BATCH, requests + 1, _SOAK_BATCH):
-            self._round(plan.Case('soak', new_shapes=True), send)
-            self._round(
-                plan.Case('soak', at_once=_SOAK_BATCH - 1), send, _SOAK_AT_ONCE
-            )
-            self.fleet.delete_guests()
-            yield done, self._meter.worker_mb(scheduler)
+        used = {key: (after[key] - before[key]) / len(times) for key in after}
+        hosts = len(self.fleet.hosts)
+        return Result(hosts, name, contender, times, busy, used, sizes)
 
     def _round(
         self,
         case: plan.Case,
         send: Callable[[Request], list[str]],
-        threads: int | None = None,
     ) -> tuple[list[float], float]:
         """Each request's milliseconds, and those of the whole round."""
         size = next(self._unseen_mb) if case.new_shapes else _USUAL_MB
         requests = [
             scheduler_rpc.new_request(case.servers, size)
-            for _ in range(case.at_once)
+            for _ in range(case.requests)
         ]
         servers = [uuid for request in requests for uuid in request.servers]
         self.fleet.expect(servers)
@@ -137,7 +127,7 @@ class Rig:
             hosts = send(request)
             return start, time.perf_counter(), hosts
 
-        with futures.ThreadPoolExecutor(threads or case.at_once) as pool:
+        with futures.ThreadPoolExecutor(case.at_once) as pool:
             starts, ends, answers = zip(*pool.map(timed, requests))
         placed = dict(zip(servers, itertools.chain(*answers)))
         if sorted(self.fleet.claims(servers)) != sorted(

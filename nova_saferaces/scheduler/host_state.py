@@ -41,6 +41,8 @@ class HostState(host_manager.HostState):
     any attribute's name for a capability.
     """
 
+    numa_topology: Any
+    pci_stats: Any
     #: Equal for hosts that are in the same aggregates.
     _aggregates_key: Any = None
     #: What `ranking` has worked out since the host last changed.

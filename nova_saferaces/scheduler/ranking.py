@@ -46,7 +46,7 @@ class FilterHandler(filters.HostFilterHandler):
 
     def __init__(self) -> None:
         # Nova's constructor wants the package that the filters are in.
-        vars(self).update(vars(filters.HostFilterHandler()))
+        self.__dict__.update(vars(filters.HostFilterHandler()))
 
     def get_filtered_objects(
         self, filters: Any, objs: Any, spec_obj: Any, index: int = 0
@@ -131,7 +131,7 @@ class WeightHandler(weights.HostWeightHandler):
     shortcuts = False
 
     def __init__(self) -> None:
-        vars(self).update(vars(weights.HostWeightHandler()))
+        self.__dict__.update(vars(weights.HostWeightHandler()))
 
     def get_weighed_objects(
         self, weighers: Any, obj_list: Any, weighing_properties: Any

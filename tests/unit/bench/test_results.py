@@ -10,14 +10,14 @@ USED = {'scheduler_cpu_ms': 40, 'sql_statements': 70, 'placement_calls': 4}
 
 
 def result(hosts, case, contender, *times, busy=None):
-    size = None if contender == plan.FLOOR else 150
+    size = [] if contender == plan.FLOOR else [140, 150]
     return results.Result(
         hosts, case, contender, list(times), busy or sum(times), USED, size
     )
 
 
-def judged(*measured, memory=()):
-    verdicts = results.verdicts(measured, memory)
+def judged(*measured):
+    verdicts = results.verdicts(measured)
     return [(round(v.measured, 2), v.is_met) for v in verdicts]
 
 
@@ -65,19 +65,20 @@ class Verdicts(testtools.TestCase):
         self.assertEqual([], judged(result(1000, 'seen', plan.STOCK, 1200)))
 
     def test_memory_may_grow_only_at_first(self):
-        settles = list(enumerate([100, 200, 200, 201, 202]))
-        self.assertEqual([(202, True), (1.01, True)], judged(memory=settles))
-        leaks = list(enumerate([300, 600, 900, 1200, 1500]))
-        self.assertEqual([(1500, False), (2.5, False)], judged(memory=leaks))
+        soak = result(10000, 'memory', plan.PROTECTED, 100)
+        soak.worker_mb = [100, 200, 200, 201, 202]
+        self.assertEqual([(202, True), (1.01, True)], judged(soak))
+        soak.worker_mb = [300, 600, 900, 1200, 1500]
+        self.assertEqual([(1500, False), (2.5, False)], judged(soak))
 
     def test_the_full_plan_measures_every_target(self):
         everything = [
             result(hosts, case, contender, 100)
             for hosts, cases in plan.ROUNDS.items()
-            for case in cases.keys() & plan.CASES
+            for case in cases
             for contender in cases[case]
         ]
-        self.assertEqual(8, len(results.verdicts(everything)))
+        self.assertEqual(10, len(results.verdicts(everything)))
 
 
 class Plan(testtools.TestCase):
@@ -110,6 +111,6 @@ class Report(testtools.TestCase):
             '| at least 2.5x | 2.00x | **missed** |',
             report.verdicts_table(verdicts),
         )
-        document = json.loads(report.as_json(self.MEASURED, [], verdicts))
+        document = json.loads(report.as_json(self.MEASURED, verdicts))
         self.assertEqual([False], [t['is_met'] for t in document['targets']])
         self.assertEqual([600], document['results'][1]['times_ms'])
