@@ -13,6 +13,7 @@ from nova_saferaces.db import journal
 _UNTRACKED_LIFETIME = 30
 # Covers a journal write that commits a moment after its timestamp.
 _COMMIT_LAG = 2
+_MOMENT = 0.1
 # A moving server keeps these until its destination has made its own claim.
 _AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
 
@@ -29,25 +30,30 @@ class InFlight:
         context: Any,
         look_back: float = 0,
         tidy: bool = True,
-        cell_uuids: Collection[str] | None = None,
+        cells: Collection[Any] | None = None,
     ) -> None:
         """`look_back` is the age of the oldest candidates it will serve.
 
-        Only `cell_uuids` are asked, so that a hung cell holds up no request
+        Only `cells` are asked, so that a hung cell holds up no request
         that stock Nova would keep away from it.
         """
         self._context = context
-        self._cell_uuids = cell_uuids
+        self._cells = cells
         self._horizon = time.monotonic() - look_back - _COMMIT_LAG
+        self._made_at = time.monotonic()
         #: Every entry that is open or newer than the horizon.
         self.recent = self._read()
-        self.entries = retire_finished(context, self.recent, tidy, cell_uuids)
+        self.entries = retire_finished(context, self.recent, tidy, cells)
         self._over = _ids(self.recent) - _ids(self.entries)
         self._claimed = [
             entry for entry in self.entries if entry.state == journal.CLAIMED
         ]
         #: Entries that any later answer from placement accounts for.
         self.accounted = self._over | _ids(self._claimed)
+
+    def is_quiet(self) -> bool:
+        """Whether nothing was in flight a moment ago."""
+        return not self.entries and time.monotonic() - self._made_at < _MOMENT
 
     def refresh(self) -> list[journal.Entry]:
         """Catch up with other requests, and return their new entries.
@@ -73,7 +79,7 @@ class InFlight:
         entries = list(entries)
         if not _ids(entries) <= self.accounted:
             return False
-        now = _servers_of(self._context, entries, self._cell_uuids)
+        now = _servers_of(self._context, entries, self._cells)
         return all(
             _is_in_flight(entry, now[entry.instance_uuid])
             and now[entry.instance_uuid].host != entry.facts.host
@@ -85,7 +91,7 @@ def retire_finished(
     context: Any,
     entries: Iterable[journal.Entry],
     tidy: bool = True,
-    cell_uuids: Collection[str] | None = None,
+    cells: Collection[Any] | None = None,
 ) -> list[journal.Entry]:
     """Return the entries still in flight, and spare others the rest."""
     entries = [
@@ -93,7 +99,7 @@ def retire_finished(
         for entry in entries
         if entry.state in (journal.PENDING, journal.CLAIMED)
     ]
-    now = _servers_of(context, entries, cell_uuids)
+    now = _servers_of(context, entries, cells)
     newest = {
         entry.instance_uuid: entry
         for entry in entries
@@ -152,10 +158,10 @@ def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:
 def _servers_of(
     context: Any,
     entries: Iterable[journal.Entry],
-    cell_uuids: Collection[str] | None,
+    cells: Collection[Any] | None,
 ) -> Mapping[str, servers.Server]:
     uuids = {entry.instance_uuid for entry in entries}
-    return servers.look_up(context, uuids, cell_uuids)
+    return servers.look_up(context, uuids, cells)
 
 
 def _ids(entries: Iterable[journal.Entry]) -> set[tuple[str, str]]:

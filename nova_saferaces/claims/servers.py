@@ -58,7 +58,8 @@ _WITH_MOVES = (
 _CELL_TIMEOUT = 15
 # Reads under way: their cell and start. Nova has few threads for them, so a
 # cell that has one stuck is not asked again until it returns.
-_reads: dict[object, tuple[str, float]] = {}
+Reads = dict[object, tuple[str, float]]
+_reads: Reads = {}
 
 _FAILED = ('cancelled', 'error', 'failed')
 # Not `finished`: an unconfirmed resize can still go back.
@@ -131,9 +132,9 @@ class Server:
 def look_up(
     context: Any,
     instance_uuids: Collection[str],
-    cell_uuids: Collection[str] | None = None,
+    cells: Collection[Any] | None = None,
 ) -> dict[str, Server]:
-    """Given `cell_uuids`, other cells are taken to be unreachable."""
+    """Given `cells`, other cells are taken to be unreachable."""
     found = look_up_mappings(instance_uuids)
     by_cell: dict[str, list[str]] = {}
     for server in found.values():
@@ -145,8 +146,7 @@ def look_up(
     def read(cell_uuid: str, conn: sa.engine.Connection) -> list[Any]:
         return instance_rows(conn, by_cell[cell_uuid])
 
-    asked = [c for c in by_cell if cell_uuids is None or c in cell_uuids]
-    answers = ask_cells(context, read, asked)
+    answers = ask_cells(context, read, by_cell, among=cells)
     for cell_uuid, uuids in by_cell.items():
         rows = answers.get(cell_uuid)
         for uuid in uuids:
@@ -229,13 +229,21 @@ def ask_cells(
     read: Callable[[str, sa.engine.Connection], Any],
     cell_uuids: Collection[str] | None = None,
     cell0: bool = False,
+    among: Iterable[Any] | None = None,
+    stuck: Reads = _reads,
 ) -> dict[str, Any]:
-    """Run `read` on cells at once. One that fails is left out."""
+    """Run `read` on cells at once. One that fails is left out.
+
+    A caller that has the cell mappings at hand saves a query with `among`.
+    One whose reads are slow by nature keeps its own `stuck`.
+    """
+    if among is None:
+        among = objects.CellMappingList.get_all(context)
     overdue = time.monotonic() - _CELL_TIMEOUT
-    hung = {uuid for uuid, began in _reads.copy().values() if began < overdue}
+    hung = {uuid for uuid, began in stuck.copy().values() if began < overdue}
     cells = [
         cell
-        for cell in objects.CellMappingList.get_all(context)
+        for cell in among
         if (cell0 or not cell.is_cell0())
         and cell.uuid not in hung
         and (cell_uuids is None or cell.uuid in cell_uuids)
@@ -243,11 +251,11 @@ def ask_cells(
 
     def ask(cell_context: Any) -> Any:
         uuid, token = cell_context.cell_uuid, object()
-        _reads[token] = (uuid, time.monotonic())
+        stuck[token] = (uuid, time.monotonic())
         try:
             return in_cell(cell_context, lambda conn: read(uuid, conn))
         finally:
-            del _reads[token]
+            del stuck[token]
 
     answers = nova_context.scatter_gather_cells(
         context, cells, _CELL_TIMEOUT, ask

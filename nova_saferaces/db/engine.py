@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+import threading
 from typing import Any, TypeVar
 
 from nova.db.api import api as api_db
@@ -16,6 +17,8 @@ T = TypeVar('T')
 
 # Within SQLite's oldest limit on bound parameters.
 _CHUNK = 900
+
+_together = threading.local()
 
 # About ten seconds in all: enough for a Galera conflict or a failover.
 _retry = oslo_db_api.wrap_db_retry(
@@ -38,8 +41,29 @@ def is_configured() -> bool:
     return bool(cfg.CONF.api_database.connection)
 
 
-@_retry
 def read(work: Callable[[sa.engine.Connection], T]) -> T:
+    conn = getattr(_together, 'conn', None)
+    return work(conn) if conn else _read(work)
+
+
+def read_together(reads: Callable[[], T]) -> T:
+    """Give all that `reads` reads one transaction, which is most of the cost.
+
+    It sees one moment, and must be safe to run twice.
+    """
+
+    def work(conn: sa.engine.Connection) -> T:
+        _together.conn = conn
+        try:
+            return reads()
+        finally:
+            _together.conn = None
+
+    return _read(work)
+
+
+@_retry
+def _read(work: Callable[[sa.engine.Connection], T]) -> T:
     with api_db.context_manager.reader.connection.using(_Scope()) as conn:
         return work(conn)
 

@@ -148,7 +148,7 @@ class Driver:
                 self._recent.look_back(),
                 tidy=not attempt.is_dry_run,
                 # A group's members count in every cell.
-                cell_uuids=None if group else {cell.uuid for cell in cells},
+                cells=None if group else cells,
             )
         if group and in_flight:
             members = groups.Members(

@@ -14,6 +14,7 @@ from nova_saferaces.claims import allocations
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
+from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.scheduler import outcomes
 
@@ -42,13 +43,15 @@ def recall(request: requests.Request, thorough: bool) -> list[Standing]:
     Unless `thorough`, a build that is new to the journal is taken to hold
     nothing. Placement refuses the claim if that is wrong.
     """
-    entries = collections.defaultdict(list)
-    for entry in journal.of_servers(request.instance_uuids):
-        entries[entry.instance_uuid].append(entry)
+    uuids = request.instance_uuids
     if request.is_move:
-        found = servers.look_up(request.context, request.instance_uuids)
+        journalled = journal.of_servers(uuids)
+        found = servers.look_up(request.context, uuids)
     else:
-        found = servers.look_up_mappings(request.instance_uuids)
+        journalled, found = _entries_and_mappings(uuids, uuids)
+    entries = collections.defaultdict(list)
+    for entry in journalled:
+        entries[entry.instance_uuid].append(entry)
     return [
         _standing(request, found[uuid], entries[uuid], thorough)
         for uuid in request.instance_uuids
@@ -57,9 +60,9 @@ def recall(request: requests.Request, thorough: bool) -> list[Standing]:
 
 def check_still_wanted(request: requests.Request) -> None:
     """Raise Refusal if the conductor has given the request up."""
-    entries = journal.of_servers(request.instance_uuids[:1])
+    uuids = request.instance_uuids
+    entries, found = _entries_and_mappings(uuids[:1], uuids)
     _refuse_if_abandoned(request, entries)
-    found = servers.look_up_mappings(request.instance_uuids)
     if all(server.is_buried for server in found.values()):
         raise _over('its servers are buried in cell0')
 
@@ -69,6 +72,17 @@ def selections_of(entry: journal.Entry) -> list[Any]:
         objects.Selection.obj_from_primitive(primitive)
         for primitive in json.loads(entry.answer or '[]')
     ]
+
+
+def _entries_and_mappings(
+    journalled: Sequence[str], mapped: Sequence[str]
+) -> tuple[list[journal.Entry], dict[str, servers.Server]]:
+    return engine.read_together(
+        lambda: (
+            journal.of_servers(journalled),
+            servers.look_up_mappings(mapped),
+        )
+    )
 
 
 def _standing(

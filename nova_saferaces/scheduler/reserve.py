@@ -53,11 +53,15 @@ class Reserver:
         in_flight = snapshot.in_flight
         if not in_flight or not conf.is_on('count_claims_in_flight'):
             return choose_and_journal()
+        is_alone = not self._choosing.locked()
         with self._turn(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds = itertools.count(1)
             while True:
-                in_flight.refresh()
+                # Looking first only saves a round; the look after decides.
+                if not (is_alone and in_flight.is_quiet()):
+                    in_flight.refresh()
+                is_alone = False
                 choices, entries = choose_and_journal()
                 is_last = (
                     next(rounds) > _GIVE_WAY_ROUNDS
