@@ -131,30 +131,37 @@ def _is_owed(cloud: Cloud, membership: Membership) -> bool:
 
 
 def _finding(membership: Membership) -> Finding:
-    node = membership.node
-    aggregate = f'aggregate {membership.name} ({membership.aggregate})'
+    node, name = membership.node, membership.name
+    aggregate = f'aggregate {name} ({membership.aggregate})'
     if membership.in_nova:
-        return Finding(
-            findings.ONLY_IN_NOVA,
-            node.name,
-            'Placement lacks the node in an aggregate that its host is in',
-            f'Nova has host {node.host} in {aggregate}; placement does not '
-            f'have provider {node.uuid} in it',
-            f'Add the provider to {membership.name} in placement',
-            repairable=True,
-            basis=membership,
+        kind = findings.ONLY_IN_NOVA
+        problem = (
+            'Placement lacks the node in an aggregate that its host is in'
         )
-    remedy = f'Take the provider out of {membership.name} in placement'
+        evidence = (
+            f'Nova has host {node.host} in {aggregate}; placement does not '
+            f'have provider {node.uuid} in it'
+        )
+        remedy = f'Add the provider to {name} in placement'
+    else:
+        kind = findings.ONLY_IN_PLACEMENT
+        problem = (
+            'Placement has the node in an aggregate that its host is not in'
+        )
+        evidence = (
+            f'Placement has provider {node.uuid} in {aggregate}; Nova does '
+            f'not have host {node.host} in it'
+        )
+        remedy = f'Take the provider out of {name} in placement'
     if node.is_bare_metal:
-        # Operators do this by hand, since Nova can only add a whole host.
-        remedy += ', unless this bare metal node was put there on purpose'
+        # Operators sort these by hand, since they pass from host to host.
+        remedy += ', unless this bare metal node is as it is on purpose'
     return Finding(
-        findings.ONLY_IN_PLACEMENT,
+        kind,
         node.name,
-        'Placement has the node in an aggregate that its host is not in',
-        f'Placement has provider {node.uuid} in {aggregate}; Nova does not '
-        f'have host {node.host} in it',
+        problem,
+        evidence,
         remedy,
-        repairable=not node.is_bare_metal,
-        basis=membership,
+        not node.is_bare_metal,
+        membership,
     )

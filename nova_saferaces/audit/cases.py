@@ -54,6 +54,15 @@ class Docket:
             moved = cloud.records.servers_of_moves(chunk)
             for consumer in chunk:
                 others[moved.get(consumer, consumer)].append(consumer)
+        # A scan of the archives is too heavy for a scheduler's background.
+        cloud.records.skip_archives_for(
+            consumer
+            for consumer in others
+            if cloud.pace.rest
+            or not any(
+                map(cloud.topology.is_on_a_node, held.get(consumer, ()))
+            )
+        )
         return {**live, **others}
 
     def _is_suspect(self, case: Case) -> bool:

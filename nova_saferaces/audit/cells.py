@@ -12,6 +12,8 @@ import sqlalchemy as sa
 
 from nova_saferaces.claims import servers
 
+_TIMEOUT = 30
+
 
 class Cells:
     def __init__(self, context: Any) -> None:
@@ -22,20 +24,38 @@ class Cells:
         }
         #: Not asked again, so that a dead cell costs one timeout.
         self.down: set[str] = set()
+        self._unsearchable: set[str] = set()
 
     def rows(
         self, query: Any, among: Collection[str] | None = None
     ) -> list[tuple[str, Any]]:
         """(cell, row) pairs from the cells that answer, cell0 included."""
-        asked = set(self.mappings if among is None else among) - self.down
-        answers = servers.ask_cells(
+        return self._ask(query, among, self.down)
+
+    def archived_rows(self, query: Any) -> list[tuple[str, Any]]:
+        """A cell whose archives are too large to scan is not down."""
+        return self._ask(query, None, self._unsearchable)
+
+    def _ask(
+        self, query: Any, among: Collection[str] | None, failed: set[str]
+    ) -> list[tuple[str, Any]]:
+        asked = set(self.mappings if among is None else among)
+        # Not `servers.ask_cells`: a slow read there has this process's
+        # scheduling requests take the cell for hung.
+        answers = nova_context.scatter_gather_cells(
             self._context,
-            lambda _, conn: conn.execute(query).all(),
-            asked,
-            cell0=True,
+            [self.mappings[cell] for cell in asked - self.down - failed],
+            _TIMEOUT,
+            servers.in_cell,
+            lambda conn: conn.execute(query).all(),
         )
-        self.down |= asked - set(answers)
-        return [(cell, row) for cell in answers for row in answers[cell]]
+        found: list[tuple[str, Any]] = []
+        for cell, answer in answers.items():
+            if nova_context.is_cell_failure_sentinel(answer):
+                failed.add(cell)
+            else:
+                found += ((cell, row) for row in answer)
+        return found
 
     def context_of(self, cell: str) -> Any:
         mapping = self.mappings[cell]
@@ -51,8 +71,15 @@ class Cells:
             work(conn)
 
     def gaps(self) -> list[str]:
+        def name(cell: str) -> str:
+            return self.mappings[cell].name or cell
+
         return [
-            f'the database of cell {self.mappings[cell].name or cell} did '
-            f'not answer; whatever it might own was left out'
+            f'the database of cell {name(cell)} did not answer; whatever it '
+            f'might own was left out'
             for cell in sorted(self.down)
+        ] + [
+            f'the archives of cell {name(cell)} could not be searched; '
+            f'servers in them show as unknown consumers'
+            for cell in sorted(self._unsearchable - self.down)
         ]

@@ -6,7 +6,7 @@ meets broken mappings and old moves, so it asks every cell for everything.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 import dataclasses
 import datetime
 from typing import Any, NamedTuple
@@ -50,6 +50,7 @@ class Row(NamedTuple):
     node_uuid: str | None
     vm_state: str | None
     task_state: str | None
+    power_state: int | None
     vcpus: int
     memory_mb: int
     owner: tuple[str, str]
@@ -109,8 +110,11 @@ class Record:
 class Records:
     def __init__(self, cells: Cells) -> None:
         self._cells = cells
-        # For good, and worth keeping: the archives have no index.
-        self._archived: set[str] = set()
+        # Each is looked for once, since the archives have no index.
+        self._is_archived: dict[str, bool] = {}
+
+    def skip_archives_for(self, uuids: Iterable[str]) -> None:
+        self._is_archived.update(dict.fromkeys(uuids, False))
 
     def live_servers(self) -> Iterator[list[str]]:
         """The UUIDs of all servers that are not deleted, a page at a time."""
@@ -216,14 +220,14 @@ class Records:
             for uuid in chunk
             if not (found[uuid].row or found[uuid].has_build_request)
         }
-        for table in _ARCHIVES:
-            if unexplained := sorted(absent - self._archived):
-                query = sa.select(table).where(table.c.uuid.in_(unexplained))
-                self._archived.update(
-                    row.uuid for _, row in self._cells.rows(query)
-                )
-        for uuid in absent & self._archived:
-            found[uuid].is_archived = True
+        if new := sorted(u for u in absent if u not in self._is_archived):
+            self.skip_archives_for(new)
+            for table in _ARCHIVES:
+                query = sa.select(table).where(table.c.uuid.in_(new))
+                for _, row in self._cells.archived_rows(query):
+                    self._is_archived[row.uuid] = True
+        for uuid in absent:
+            found[uuid].is_archived = self._is_archived[uuid]
 
 
 def _last_change(table: sa.Table) -> Any:
@@ -240,6 +244,7 @@ _ROWS = (
         INSTANCES.c.node,
         INSTANCES.c.vm_state,
         INSTANCES.c.task_state,
+        INSTANCES.c.power_state,
         INSTANCES.c.vcpus,
         INSTANCES.c.memory_mb,
         INSTANCES.c.project_id,
@@ -280,6 +285,7 @@ def _row(cell: str, joined: Any) -> Row:
         joined.node_uuid,
         joined.vm_state,
         joined.task_state,
+        joined.power_state,
         joined.vcpus,
         joined.memory_mb,
         (joined.project_id, joined.user_id),

@@ -45,10 +45,13 @@ class Repair:
         return tally
 
     def is_named(self, finding: Finding) -> bool:
-        if finding.kind == findings.UNKNOWN:
-            return finding.subject in self._consumers
-        is_server = isinstance(finding.basis, verdicts.Case)
-        return is_server and finding.subject in self._give_up
+        if not isinstance(finding.basis, verdicts.Case):
+            return False
+        record = finding.basis.record
+        exists = record.live or record.has_build_request
+        return finding.subject in (
+            self._give_up if exists else self._consumers
+        )
 
     def _mend(self, finding: Finding) -> tuple[str, str]:
         if finding.kind == findings.NO_CONSUMER and self._log:
@@ -79,7 +82,8 @@ class Repair:
             done.append('Ended the operation')
             record = cloud.records.read_one(finding.subject)
             case = self._read_again(case._replace(record=record))
-            now = verdicts.judge(case, cloud.topology, cloud.size_of, True)
+            # That it is over says nothing of where its guest is.
+            now = verdicts.judge(case, cloud.topology, cloud.size_of)
         if not now:
             if done:
                 return outcomes.DONE, done[0]

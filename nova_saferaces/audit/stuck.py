@@ -10,6 +10,7 @@ from typing import Any
 
 from nova import exception
 from nova import objects
+from nova import servicegroup
 from nova.compute import utils as compute_utils
 import sqlalchemy as sa
 
@@ -26,7 +27,7 @@ from nova_saferaces.db import engine
 CELL0 = objects.CellMapping.CELL0_UUID
 
 # Until these are over, no host has touched the guest.
-_EARLY_TASKS = (None, 'migrating', 'rebuilding', 'resize_prep', 'unshelving')
+_EARLY_TASKS = ('migrating', 'rebuilding', 'resize_prep', 'unshelving')
 _EARLY_STATUSES = ('accepted', 'queued', 'preparing')
 _WHY = 'An operator gave up on this build, which was stuck in scheduling.'
 
@@ -35,6 +36,8 @@ def give_up(cloud: Cloud, finding: Finding, log: journal.Writer) -> None:
     record = finding.basis.record
     if record.has_twin:
         raise allocations.Refused(finding.remedy)
+    if record.live and record.live.vm_state == 'building':
+        _refuse_if_a_host_is_away(cloud, finding.basis)
     entry = {'kind': finding.kind, 'subject': record.uuid}
     situation, cell = record.situation, record.row and record.row.cell
 
@@ -72,6 +75,25 @@ def remove_copy(cloud: Cloud, uuid: str) -> None:
     objects.Instance.get_by_uuid(context, uuid).destroy(hard_delete=True)
 
 
+def _refuse_if_a_host_is_away(cloud: Cloud, case: Any) -> None:
+    """A host builds what waits in its queue, even for a server in ERROR."""
+    topology = cloud.topology
+    context = cloud.cells.context_of(case.record.row.cell)
+    for provider in case.holdings[case.record.uuid].amounts:
+        node = topology.nodes.get(provider)
+        if not node or node.is_deleted:
+            continue
+        try:
+            service = objects.Service.get_by_compute_host(context, node.host)
+        except exception.NotFound:
+            continue
+        if not servicegroup.API().service_is_up(service):
+            raise allocations.Refused(
+                f'{node.host} is down, and may build it when it comes back; '
+                f'start that host, or delete the server'
+            )
+
+
 def _endings(uuid: str, row: records.Row) -> list[rows.Values]:
     moves = row.open_moves
     before = {'vm_state': row.vm_state, 'task_state': row.task_state}
@@ -101,6 +123,8 @@ def _is_intact(row: records.Row) -> bool:
         return False
     if row.task_state is None or row.vm_state == 'shelved' or not row.host:
         return True
+    if row.task_state == 'rebuilding' and not row.open_moves:
+        return False  # In place, that begins by destroying the guest.
     return row.task_state in _EARLY_TASKS and all(
         move.status in _EARLY_STATUSES or row.task_state == 'resize_prep'
         for move in row.open_moves

@@ -43,7 +43,9 @@ class Topology:
         return self.providers[provider].root
 
     def is_on_a_node(self, provider: str) -> bool:
-        return self.root_of(provider) in self.nodes
+        return (
+            provider in self.providers and self.root_of(provider) in self.nodes
+        )
 
     def describe(self, amounts: allocations.Amounts) -> str:
         """For example `MEMORY_MB=512 VCPU=1 on host1`."""

@@ -88,7 +88,17 @@ def _rows(cloud: Cloud, entry: Entry) -> bool:
     changes = rows.reverse(entry['rows'])
     if rows.are_made(cloud, entry['database'], changes):
         return False
-    _unmoved(cloud, entry)
+    row = _unmoved(cloud, entry).live
+    reopened = [
+        c['key'].get('id') for c in changes if c['table'] == 'migrations'
+    ]
+    if row and any(
+        m.kind == 'evacuation' and m.id in reopened for m in row.moves
+    ):
+        raise allocations.Refused(
+            'An evacuation is never reopened: its source would destroy the '
+            'guest at its next start'
+        )
     rows.write(cloud, entry['database'], changes)
     return True
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 import functools
+import itertools
 from typing import NamedTuple
+
+from nova.compute import power_state
 
 from nova_saferaces.audit import findings
 from nova_saferaces.audit.findings import Finding
@@ -19,7 +22,14 @@ from nova_saferaces.claims.allocations import Amounts
 
 # The task states in which Nova claims, moves or frees an allocation. Others,
 # such as a snapshot's, can rightly last for hours.
-_CLAIMING_TASKS = ('deleting', 'migrating', 'resize', 'shelving', 'unshelving')
+_CLAIMING_TASKS = (
+    'deleting',
+    'migrating',
+    'rebuild',
+    'resize',
+    'shelving',
+    'unshelving',
+)
 _UNSETTLED = ('building', 'deleted', 'resized')
 _CPUS = ('VCPU', 'PCPU')
 _OF_A_HOST = {*_CPUS, 'MEMORY_MB'}
@@ -87,6 +97,9 @@ class _Trial:
             return self._of_busy(row)
         if not row:
             return self._of_gone() if self._held or self._by_moves else None
+        return self._of_idle(row)
+
+    def _of_idle(self, row: Row) -> Finding | None:
         if not row.host or row.vm_state == 'shelved_offloaded':
             return self._of_hostless(row)
         return self._of_placed(row)
@@ -121,10 +134,16 @@ class _Trial:
         ):
             return self._report(
                 findings.STUCK_OPERATION,
-                'A build, move, shelve or delete has stopped half way',
+                'A build, rebuild, move, shelve or delete stopped half way',
                 remedy,
             )
-        return None
+        found = self._of_idle(row)
+        return found and self._report(
+            found.kind,
+            found.problem,
+            f'Wait for {row.task_state} to end, or reset the state of the '
+            f'server; then run repair',
+        )
 
     def _of_unconfirmed(self, row: Row) -> Finding | None:
         if self._held and row.open_moves[0].uuid in self._by_moves:
@@ -140,26 +159,32 @@ class _Trial:
         nothing: dict[str, Amounts] = {
             consumer: {} for consumer in self._case.holdings
         }
+        topology = self._topology
+        held = [
+            each
+            for holding in self._case.holdings.values()
+            for each in holding.amounts.items()
+        ]
+        # Another Nova on the same placement may have taken the server over.
+        is_proved = all(
+            topology.is_on_a_node(provider) or _OF_A_HOST.isdisjoint(resources)
+            for provider, resources in held
+        )
         if record.has_mapping and not (record.cell or record.row):
-            return self._mend(
-                findings.UNBUILT,
-                'A build that was deleted before it reached a host holds an '
-                'allocation',
-                nothing,
-            )
-        if record.row or record.is_archived or record.delete_was_asked:
-            return self._mend(
-                findings.ORPHANED,
-                'A deleted server or its migration holds an allocation',
-                nothing,
-            )
-        if not any(map(self._topology.is_on_a_node, self._held)):
+            kind = findings.UNBUILT
+            problem = 'A build that was deleted on its way holds an allocation'
+        elif record.row or record.is_archived or record.delete_was_asked:
+            kind = findings.ORPHANED
+            problem = 'A deleted server or its migration holds an allocation'
+        elif any(topology.is_on_a_node(provider) for provider, _ in held):
+            kind, is_proved = findings.UNKNOWN, False
+            problem = 'A consumer that no cell knows holds part of a node'
+        else:
             return None  # Another service's consumer, on its own providers.
-        problem = 'A consumer that no cell knows holds part of a compute node'
-        if self._is_named:
-            return self._mend(findings.UNKNOWN, problem, nothing)
+        if is_proved or self._is_named:
+            return self._mend(kind, problem, nothing)
         return self._report(
-            findings.UNKNOWN,
+            kind,
             problem,
             f'If neither another service nor a guest on that host owns it: '
             f'repair --consumer {self._uuid}',
@@ -204,6 +229,14 @@ class _Trial:
                 problem,
                 f'A live migration failed, so the guest may be on either '
                 f'host. If it is on {row.host}: repair --give-up {self._uuid}',
+            )
+        if not own and row.node in self._topology.bare_metal:
+            return self._report(
+                kind,
+                problem,
+                'Nova reserves a bare metal node that is in use. Set '
+                '[workarounds] skip_reserve_in_use_ironic_nodes on its host, '
+                'then use "nova-manage placement heal_allocations --force"',
             )
         kept = _without(self._held, stray)
         right = kept if fits else self._right_holding(row, node, kept)
@@ -418,13 +451,15 @@ def _awaits_confirmation(row: Row) -> bool:
 
 def _guest_may_have_left(row: Row) -> bool:
     """A live migration can fail after the switch, unknown to Nova."""
-    move = row.moves[-1] if row.moves else None
-    return bool(
-        move
-        and row.vm_state == 'error'
-        and move.kind == 'live-migration'
-        and move.has_failed
+    seen_here = row.power_state in (power_state.RUNNING, power_state.PAUSED)
+    if seen_here and row.vm_state != 'error':
+        return False
+    return any(
+        move.kind == 'live-migration'
         and move.destination not in (None, row.host)
+        for move in itertools.takewhile(
+            lambda m: m.has_failed, row.moves[::-1]
+        )
     )
 
 

@@ -27,7 +27,7 @@ class Repair(audit.Surveyor):
             '(default: a dated one in the current directory)',
         )
         for flag, what in (
-            ('--consumer', 'also free this consumer, which no cell knows'),
+            ('--consumer', 'also free this consumer, which is no live server'),
             ('--give-up', "also end this server's stuck operation"),
         ):
             parser.add_argument(

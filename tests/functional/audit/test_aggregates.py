@@ -88,6 +88,8 @@ class Aggregates(base.Audited):
         self.assertEqual({}, self.audit())
         self.assertEqual(['done'] * 3, list(self.undo().values()))
         self.assertEqual(before, self.mirrored())
+        self.sql("UPDATE compute_nodes SET hypervisor_type = 'ironic'")
+        self.assertEqual(['manual'] * 3, list(self.repair().values()))
 
     @base.on_stock
     def test_a_change_through_a_stock_api_wins(self):

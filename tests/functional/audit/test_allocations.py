@@ -298,6 +298,7 @@ class DownCell(base.Audited):
         self.assertEqual(expected, self.holdings())
 
         self.sql('ALTER TABLE away RENAME TO compute_nodes', 'cell2')
+        self.sql('DROP TABLE shadow_instances', 'cell2')
         self.repair('--consumer', stranger)
-        self.assertEqual(0, self.code)
+        self.assertIn('partial: the archives of cell cell2', self.said)
         self.assert_ledger_matches_servers()

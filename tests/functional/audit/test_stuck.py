@@ -3,7 +3,6 @@ from nova.tests import fixtures as nova_fixtures
 from tests.functional import interleave
 from tests.functional.audit import base
 from tests.functional.audit.base import FLAVOR
-from tests.functional.base import HOST
 
 
 class Stuck(base.Audited):
@@ -104,24 +103,42 @@ class Stuck(base.Audited):
         self.act(resizing, 'migrate')
         self.assertEqual('VERIFY_RESIZE', self.settled(resizing)['status'])
 
-    def test_a_guest_that_may_have_left_needs_a_word_from_the_operator(self):
-        server = self.boot_on('host0')
-
-        def fail(real, *args, **kwargs):
-            raise RuntimeError('the hypervisor is unwell')
-
-        self.wrap(self.computes['host0'].driver, 'live_migration', fail)
+    def test_giving_up_never_risks_a_guest(self):
+        living, evacuee = self.boot_on('host0'), self.boot_on('host2')
+        lost = [
+            self.cut_off(self.computes['host0'].driver, 'live_migration'),
+            self.cut_off(self.tasks.compute_rpcapi, 'rebuild_instance'),
+            self.cut_off(self.tasks.compute_rpcapi, 'build_and_run_instance'),
+        ]
         self.act(
-            server,
+            living,
             'os-migrateLive',
             {'host': 'host1', 'block_migration': 'auto'},
         )
-        self.until_move_is(server, 'error')
-        server = self.settled(server)
-        self.assertEqual(('ERROR', 'host0'), (server['status'], server[HOST]))
-        self.assertEqual({'host1': FLAVOR}, self.holdings()[server['id']])
-        self.assertEqual({server['id']: 'manual'}, self.repair())
+        made = self.ask_to_boot(availability_zone='nova:host2')
+        queued = made.json()['server']['id']
+        self.until(lambda: lost[0] and lost[2])
+        self.set_service('host2', forced_down=True)
+        self.act(evacuee, 'evacuate', {})
+        self.until(lambda: lost[1])
+        living, evacuee = living['id'], evacuee['id']
+
+        # The live migration's guest may be on either host, and the down host
+        # may yet build what is in its queue.
         self.assertEqual(
-            {server['id']: 'done'}, self.repair('--give-up', server['id'])
+            {living: 'manual', evacuee: 'done', queued: 'refused'},
+            self.repair(
+                *(f'--give-up={s}' for s in (living, evacuee, queued))
+            ),
         )
-        self.assert_ledger_matches_servers()
+        first = self.journal
+        held = self.holdings()
+        self.assertEqual({'host1': FLAVOR}, held[living])
+        self.assertEqual({'host2': FLAVOR}, held[evacuee])
+        self.assertEqual('manual', self.repair()[living])
+        self.assertEqual('done', self.repair('--give-up', living)[living])
+        self.assertEqual({'host0': FLAVOR}, self.holdings()[living])
+
+        # Reopened, the evacuation would have host2 destroy its only copy.
+        self.assertEqual('refused', self.undo(first)[evacuee])
+        self.assertEqual(['error'], self.migrations({'id': evacuee}))

@@ -27,11 +27,14 @@ TOPOLOGY = Topology(
         for name in 'a a-gpu b b-gpu retired purged metal storage'.split()
     },
 )
-ROW = Row('cell', False, 'a', 'a', 'a', 'active', None, 1, 64, ('p', 'u'), ())
+ROW = Row(
+    'cell', False, 'a', 'a', 'a', 'active', None, 1, 1, 64, ('p', 'u'), ()
+)
 
 
 def move(uuid, status, kind='migration', source='b'):
-    return Move(uuid, kind, status, source, 'a', 'a', source_node=source)
+    other = 'a' if source == 'b' else 'b'
+    return Move(uuid, kind, status, source, other, other, source_node=source)
 
 
 def judge(held, by_moves=None, is_plain=True, record=None, **fields):
@@ -54,7 +57,36 @@ class VerdictTest(unittest.TestCase):
         )
 
     def test_a_long_snapshot_is_not_stuck_and_is_not_mended(self):
-        self.assertIsNone(judge({}, task_state='image_uploading'))
+        task = {'task_state': 'image_uploading'}
+        self.assertIsNone(judge({'a': SMALL}, **task))
+        self.assertEqual((findings.MISSING, {}), judge({}, **task))
+        self.assertEqual(
+            (findings.STUCK_OPERATION, {}),
+            judge({'a': SMALL}, task_state='rebuilding'),
+        )
+
+    def test_a_failed_live_migration_is_undone_only_if_the_guest_is_seen(self):
+        failed = move('m', 'error', 'live-migration', source='a')
+        later = move('n', 'error', 'evacuation', source='a')
+        for state, mended in (
+            ({}, {'server': {'a': SMALL}, 'm': {}}),
+            ({'power_state': 0}, {}),
+            ({'vm_state': 'error'}, {}),
+        ):
+            for moves in ((failed,), (failed, later)):
+                self.assertEqual(
+                    (findings.MIGRATION, mended),
+                    judge(
+                        {'b': SMALL}, {'m': {'a': SMALL}}, moves=moves, **state
+                    ),
+                )
+
+    def test_a_deleted_server_keeps_a_host_that_is_not_of_this_nova(self):
+        for host, mended in (('retired', {'server': {}}), ('purged', {})):
+            self.assertEqual(
+                (findings.ORPHANED, mended),
+                judge({host: SMALL, 'storage': DISK}, is_deleted=True),
+            )
 
     def test_other_hosts_go_whole_and_shared_storage_stays(self):
         own = {'a': SMALL, 'a-gpu': GPU, 'storage': DISK}
@@ -73,6 +105,9 @@ class VerdictTest(unittest.TestCase):
 
     def test_devices_are_never_guessed(self):
         self.assertEqual((findings.MISSING, {}), judge({}, is_plain=False))
+        self.assertEqual(
+            (findings.MISSING, {}), judge({}, node='metal', node_uuid=None)
+        )
         self.assertEqual(
             (findings.WRONG_HOST, {}), judge({'b': SMALL, 'b-gpu': GPU})
         )
