@@ -11,6 +11,7 @@ import contextlib
 from importlib import metadata
 import json
 import os
+import sys
 from typing import Any
 import uuid
 
@@ -70,6 +71,9 @@ class ApiAnnouncement:
     def __init__(self, database: sa.engine.Engine) -> None:
         self._database = database
         introduction = _introduce('api')
+        if {'nova.cmd.api', 'nova.cmd.api_os_compute'} & sys.modules.keys():
+            # The standalone API registers under its address, not its host.
+            introduction['listed_as'] = CONF.osapi_compute_listen
         self._name = API_PREFIX + introduction['worker']
         self._row = {
             'name': self._name,

@@ -10,6 +10,7 @@ import codecs
 from collections.abc import Iterable, Iterator, Sequence
 import contextlib
 import logging
+import os
 import pathlib
 import re
 import textwrap
@@ -66,6 +67,9 @@ def load_config(arguments: Sequence[str]) -> None:
     from nova_saferaces import causes
 
     conf.register(cfg.CONF)
+    # Or we would take the name of a running service's reply queue. Through
+    # the environment, since the driver reads the option as it registers it.
+    os.environ['OS_OSLO_MESSAGING_RABBIT__USE_QUEUE_MANAGER'] = 'false'
     for group in ('api_database', 'database'):
         # A person is waiting; a service would retry for minutes.
         cfg.CONF.set_override('max_retries', 0, group=group)

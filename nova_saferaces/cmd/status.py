@@ -56,6 +56,7 @@ class Status(base.Lister):
         from nova_saferaces.status import broker
         from nova_saferaces.status import census
         from nova_saferaces.status import leases
+        from nova_saferaces.status import near_misses
         from nova_saferaces.status import preflight
 
         nova = preflight.nova()
@@ -85,6 +86,11 @@ class Status(base.Lister):
                 main, has_tables, timeout, self.progress
             ).rows(),
         )
+        if not near_misses.is_enabled(cfg.CONF) and any(
+            row.protections for row in rows
+        ):
+            detail = 'a service that restarts with these files becomes stock'
+            rows.append(report.check('configuration', report.WARNING, detail))
         return rows + (_attempt('leases', leases.held) if has_tables else [])
 
 

@@ -11,6 +11,8 @@ from nova_saferaces.explain import conditions
 from nova_saferaces.explain import replay
 from nova_saferaces.explain import subject
 
+_NEVER_STORED = 'any ports or requested host are not replayed'
+
 
 class Row(NamedTuple):
     kind: str
@@ -27,7 +29,7 @@ class Account:
         self._uuid = cells.server_uuid(server)
         spec = subject.request_of(context, self._uuid)
         self._nodes = cells.nodes()
-        #: Why cells are left out.
+        #: What the replay leaves out, and why.
         self.gaps = list(cells.silent.values())
         self._asked = self._nodes_of(host) if host is not None else []
         self._replay = replay.Replay(
@@ -37,6 +39,7 @@ class Account:
             context, self._replay.candidates
         )
         self._held = allocations.read(context, self._uuid).amounts
+        self.gaps += subject.left_out(spec, self._held)
         self._ranks = {
             weighed.obj.uuid: rank
             for rank, weighed in enumerate(self._replay.ranked, 1)
@@ -50,7 +53,9 @@ class Account:
         return bool(self._ranks)
 
     def rows(self, top: int) -> Iterator[Row]:
-        yield Row('server', self._uuid, detail=self._where())
+        yield Row(
+            'server', self._uuid, detail=f'{self._where()}; {_NEVER_STORED}'
+        )
         yield from self._steps()
         for weighed in self._replay.ranked[:top]:
             yield self._weighed('best', weighed)
@@ -62,7 +67,7 @@ class Account:
             else:
                 yield Row('out', str(node), detail=self._why_out(node))
         for gap in self.gaps:
-            yield Row('unknown', 'cell', detail=gap)
+            yield Row('unknown', 'left out', detail=gap)
 
     def _nodes_of(self, host: str) -> list[subject.Node]:
         found = [

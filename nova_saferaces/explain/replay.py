@@ -22,13 +22,15 @@ from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
+from nova_saferaces.status import near_misses
 
 CONF = cfg.CONF
 
 REQUEST = 'request'
 PLACEMENT = 'placement'
-# A cloud that has never been protected lacks the tables that these read.
-_NEED_TABLES = ('idempotent_claims', 'verify_aggregates')
+# Without these the scheduler searches as stock does, and reads none of our
+# tables.
+_NOT_IN_STOCK = ('idempotent_claims', 'verify_aggregates')
 _NOT_NAMED = 'the request names another host, or excludes this one'
 
 
@@ -49,8 +51,8 @@ class Replay:
         self.shares: dict[str, dict[str, float]] = {}
         self._watched = watched
 
-        if schema.version() is None:
-            for switch in _NEED_TABLES:
+        if not near_misses.is_enabled(CONF) or schema.version() is None:
+            for switch in _NOT_IN_STOCK:
                 CONF.set_override(switch, False, group='saferaces')
         self._hosts = services.scheduler_classes()[1]()
         # No compute host reports to us.

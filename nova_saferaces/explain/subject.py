@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 import dataclasses
 from typing import Any
 import uuid
@@ -10,12 +10,14 @@ import uuid
 from nova import context as nova_context
 from nova import exception
 from nova import objects
+from oslo_config import cfg
 from oslo_utils import uuidutils
 import sqlalchemy as sa
 
 from nova_saferaces import causes
 from nova_saferaces import deadline
 from nova_saferaces import reach
+from nova_saferaces.claims import allocations
 from nova_saferaces.claims import servers
 
 
@@ -106,3 +108,15 @@ def request_of(context: Any, server_uuid: str) -> Any:
     spec.requested_resources = []
     spec.generate_request_groups_from_pci_requests()
     return spec
+
+
+def left_out(spec: Any, held: allocations.Amounts) -> Iterator[str]:
+    """What the request is known to have had, and Nova has not stored."""
+    if 'accel:device_profile' in spec.flavor.extra_specs:
+        yield "the request's accelerators are left out"
+    if any(name.startswith('NET_') for each in held.values() for name in each):
+        yield "the resources of the server's ports are left out"
+    if cfg.CONF.scheduler.query_placement_for_routed_network_aggregates:
+        yield "the segments of the server's networks are left out"
+    if not spec.obj_attr_is_set('is_bfv'):
+        yield 'the request is too old to say whether it boots from a volume'

@@ -22,6 +22,8 @@ LOG = logging.getLogger(__name__)
 
 _PAUSE = 1
 _AUDITS_MISSED = 3
+# Reached only if state_path hangs.
+_MOST_UNSAVED = 100_000
 
 
 class Recorder:
@@ -63,7 +65,7 @@ class Recorder:
 
     def _start_in_this_process(self) -> collections.deque[Any]:
         # No lock, which a fork could copy while it is held.
-        new: collections.deque[Any] = collections.deque()
+        new: collections.deque[Any] = collections.deque(maxlen=_MOST_UNSAVED)
         queue = self._queues.setdefault(os.getpid(), new)
         if queue is new:
             native.repeat(functools.partial(self._save, queue, {}), _PAUSE)

@@ -13,6 +13,8 @@ from nova_saferaces import causes
 from nova_saferaces import deadline
 from nova_saferaces import roster
 
+# Someone else's calls may take every other turn.
+_FEWEST_PINGS = 12
 _MOST_PINGS = 512
 
 
@@ -36,7 +38,7 @@ class Broker:
         turns: collections.Counter[str | None] = collections.Counter()
         # Workers take turns at their host's queue, and so do two services
         # that share a host name. So ask until all have come round thrice.
-        for _ in range(_MOST_PINGS):
+        for sent in range(1, _MOST_PINGS):
             try:
                 answer = client.call(context, 'ping', arg=roster.QUESTION)
             except messaging.MessagingTimeout:
@@ -49,7 +51,8 @@ class Broker:
             worker = introduction and introduction['worker']
             workers[worker] = introduction
             turns[worker] += 1
-            if worker is None or min(turns.values()) > 2:
+            is_done = sent >= _FEWEST_PINGS and min(turns.values()) > 2
+            if worker is None or is_done:
                 break
         return list(workers.values())
 

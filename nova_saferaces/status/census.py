@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 import dataclasses
 from typing import Any
 
@@ -28,6 +28,7 @@ _KINDS = {
     'nova-conductor': 'conductor',
     'nova-scheduler': 'scheduler',
 }
+_ONLY_FOR_SPEED = {'cache_hosts'}
 # How many timeouts a round of pings may take in all.
 _ROUND = 4
 
@@ -67,10 +68,8 @@ class Census:
         self._progress(f'Asking {len(pinged)} services.')
         rows = [_pinged_row(*pair) for pair in zip(pinged, pings)]
         rows += self._api_rows([s for s in found if s.kind == 'api'])
-        rows.sort(key=lambda row: (row.name, row.cell or '', row.host))
-        if not rows and not silent_cells:
-            raise causes.Failure('no cell lists any service')
-        return rows + silent_cells
+        rows.sort(key=lambda r: (r.kind, r.name, r.cell or '', r.host or ''))
+        return [*rows, *(silent_cells or _missing(rows))]
 
     def _read_cells(self) -> tuple[list[_Service], list[report.Row]]:
         context = nova_context.get_admin_context()
@@ -122,14 +121,38 @@ class Census:
             if workers
         }
         by_host.update((service.host.lower(), service) for service in listed)
+        addresses = {
+            worker.get('listed_as')
+            for workers in announced.values()
+            for worker in workers
+        }
         rows = []
         for host, service in by_host.items():
-            if announced.get(host):
+            if host in addresses and not announced.get(host):
+                detail = (
+                    f'every standalone nova-api that listens on {host} has '
+                    f'the same record, so a stock one would not be seen'
+                )
+                rows.append(report.check('api', report.WARNING, detail))
+            elif announced.get(host):
                 rows.append(_answered_row(service, announced[host]))
             else:
                 detail = f'stock, or not running; service {service.uuid}'
                 rows.append(_row(service, report.UNPROTECTED, detail))
         return rows
+
+
+def _missing(rows: Sequence[report.Row]) -> Iterator[report.Row]:
+    """One service may be down, but not all that do its job."""
+    listed = {(row.name, row.cell) for row in rows}
+    alive = {(r.name, r.cell) for r in rows if r.state != report.DOWN}
+    for kind in ('conductor', 'scheduler'):
+        if all(name != kind for name, _ in alive):
+            yield report.check('services', report.PROBLEM, f'no {kind} runs')
+    for name, cell in sorted(listed - alive):
+        if name == 'conductor' and cell != 'cell0':
+            detail = f'no conductor of {cell} runs'
+            yield report.check('services', report.PROBLEM, detail)
 
 
 def _services_in(context: Any, cell: Any) -> list[_Service]:
@@ -197,11 +220,10 @@ def _answered_row(service: _Service, answers: Sequence[Any]) -> report.Row:
         return _row(service, report.UNPROTECTED, detail)
     off = sorted({name for answer in answers for name in answer['off']})
     on = sorted(set.intersection(*(set(a['on']) for a in answers)))
-    row = _row(
-        service,
-        report.PROTECTED if on else report.UNPROTECTED,
-        f'off: {", ".join(off)}' if off else None,
-    )
+    state = report.PROTECTED
+    if set(off) - _ONLY_FOR_SPEED:
+        state = report.REDUCED if on else report.UNPROTECTED
+    row = _row(service, state, f'off: {", ".join(off)}' if off else None)
     versions = sorted({answer['version'] for answer in answers})
     return row._replace(version=', '.join(versions), protections=on)
 

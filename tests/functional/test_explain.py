@@ -1,5 +1,6 @@
 """nova-saferaces explain agrees with the scheduler, and writes nothing."""
 
+import fixtures
 from nova import objects
 from nova.db.api import api as api_db
 import sqlalchemy as sa
@@ -7,6 +8,7 @@ import sqlalchemy as sa
 from nova_saferaces.db import schema
 from nova_saferaces.db import tables
 from nova_saferaces.explain import read_only
+from nova_saferaces.status import near_misses
 from tests.functional import base
 from tests.functional import commands
 from tests.functional import faults
@@ -15,6 +17,12 @@ from tests.functional import faults
 class ExplainTest(base.Cloud):
     HOSTS = 4
     EXTRA_FILTERS = ('AggregateInstanceExtraSpecsFilter',)
+
+    def configure(self):
+        # The fixture turns the plugin on with no nova.conf.
+        self.useFixture(
+            fixtures.MockPatchObject(near_misses, 'is_enabled', lambda _: True)
+        )
 
     def explain(self, server, *arguments):
         writes = []
@@ -146,6 +154,15 @@ class ExplainTest(base.Cloud):
         self.assertIn(
             "no compute host is named 'x'", error(twin['id'], '--host=x')
         )
+        self.flags(
+            query_placement_for_routed_network_aggregates=True,
+            group='scheduler',
+        )
+        partial = commands.run('explain', server['id'])
+        self.assertEqual(
+            (2, 'unknown'), (partial.code, partial.rows[-1]['Kind'])
+        )
+        self.assertIn('partial: the segments', partial.errors[0])
         self.wire.on(faults.anything, faults.down)
         self.assertIn('placement is unavailable', error(server['id']))
 

@@ -24,7 +24,7 @@ class StatusTest(base.Cloud):
     HOSTS = 0
 
     def configure(self):
-        self.options(cache_hosts=False)
+        self.options(cache_hosts=False, ensure_retry=False)
 
     def setUp(self):
         super().setUp()
@@ -64,7 +64,7 @@ class StatusTest(base.Cloud):
         self.assertEqual(
             {
                 ('api', cfg.CONF.host): 'protected',
-                ('conductor', 'conductor'): 'protected',
+                ('conductor', 'conductor'): 'reduced',
                 ('scheduler', 'scheduler0'): 'protected',
             },
             self.states,
@@ -94,9 +94,32 @@ class StatusTest(base.Cloud):
 
         self.assertEqual(1, self.status().code)
         self.assertEqual('unprotected', self.states['scheduler', 'conductor'])
-        self.assertEqual('protected', self.states['conductor', 'conductor'])
+        self.assertEqual('reduced', self.states['conductor', 'conductor'])
         self.assertEqual('unprotected', self.states['api', cfg.CONF.host])
         self.assertEqual(0, self.status('--preflight').code)
+
+    def test_a_standalone_api_and_no_scheduler(self):
+        self.schedulers[0].kill()
+        self.add_service('nova-osapi_compute', '0.0.0.0')
+        self.wrap(
+            roster,
+            '_introduce',
+            lambda real, name: {**real(name), 'listed_as': '0.0.0.0'},
+        )
+        self.announcement = roster.ApiAnnouncement(api_db.get_engine())
+
+        result = self.status()
+
+        self.assertEqual(1, result.code)
+        self.assertNotIn('unprotected', self.states.values())
+        details = {
+            row['Name']: row['Detail']
+            for row in result.rows
+            if row['Kind'] == 'check'
+        }
+        self.assertEqual('no scheduler runs', details['services'])
+        self.assertIn('a stock one would not be seen', details['api'])
+        self.assertIn('becomes stock', details['configuration'])
 
     def test_what_does_not_answer_is_unknown(self):
         self.add_service('nova-scheduler', 'hung')

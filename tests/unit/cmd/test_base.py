@@ -5,6 +5,7 @@ import io
 import json
 import pathlib
 import subprocess
+import sys
 import sysconfig
 import types
 
@@ -85,6 +86,21 @@ class OutputTest(testtools.TestCase):
 
 
 class ProgramTest(testtools.TestCase):
+    def test_it_takes_no_reply_queue_of_a_services(self):
+        path = pathlib.Path(self.useFixture(fixtures.TempDir()).path, 'a.conf')
+        path.write_text('[oslo_messaging_rabbit]\nuse_queue_manager = true')
+        # A transport connects only once it is used.
+        script = (
+            'import sys; from nova_saferaces.cmd import base; '
+            'base.load_config(sys.argv[1:]); from nova import rpc; '
+            'driver = rpc.create_transport("rabbit://")._driver; '
+            'print(getattr(driver, "_q_manager", None))'
+        )
+        shown = subprocess.check_output(
+            [sys.executable, '-Wignore', '-c', script, f'--config-file={path}']
+        )
+        self.assertEqual(b'None\n', shown)
+
     def test_bad_input_gives_one_line(self):
         directory = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
         url = (
