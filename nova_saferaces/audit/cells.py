@@ -12,8 +12,6 @@ import sqlalchemy as sa
 
 from nova_saferaces.claims import servers
 
-_TIMEOUT = 30
-
 
 class Cells:
     def __init__(self, context: Any) -> None:
@@ -40,22 +38,16 @@ class Cells:
         self, query: Any, among: Collection[str] | None, failed: set[str]
     ) -> list[tuple[str, Any]]:
         asked = set(self.mappings if among is None else among)
-        # Not `servers.ask_cells`: a slow read there has this process's
-        # scheduling requests take the cell for hung.
-        answers = nova_context.scatter_gather_cells(
+        asked -= self.down | failed
+        answers = servers.ask_cells(
             self._context,
-            [self.mappings[cell] for cell in asked - self.down - failed],
-            _TIMEOUT,
-            servers.in_cell,
-            lambda conn: conn.execute(query).all(),
+            lambda _, conn: conn.execute(query).all(),
+            asked,
+            cell0=True,
+            among=self.mappings.values(),
         )
-        found: list[tuple[str, Any]] = []
-        for cell, answer in answers.items():
-            if nova_context.is_cell_failure_sentinel(answer):
-                failed.add(cell)
-            else:
-                found += ((cell, row) for row in answer)
-        return found
+        failed |= asked - set(answers)
+        return [(cell, row) for cell in answers for row in answers[cell]]
 
     def context_of(self, cell: str) -> Any:
         mapping = self.mappings[cell]

@@ -20,6 +20,7 @@ from nova_saferaces.audit import repair
 from nova_saferaces.audit import survey
 from nova_saferaces.audit.cloud import Cloud
 from nova_saferaces.audit.pace import Pace
+from nova_saferaces.claims import servers
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
@@ -68,7 +69,8 @@ class Auditor:
 
     def _run(self, context: Any) -> None:
         try:
-            run(context)
+            with servers.in_background():
+                run(context)
         except Exception as error:
             LOG.warning('The audit failed: %s', causes.describe(error))
             self._due = time.monotonic() + _RETRY
