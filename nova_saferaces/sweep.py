@@ -13,6 +13,7 @@ from nova_saferaces import mirror
 from nova_saferaces import placement
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import release
+from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
@@ -44,7 +45,7 @@ def run(context: Any) -> None:
     """Sweep once, unless another worker is at it."""
     schema.ensure()
     try:
-        with leases.hold('sweep', wait=0):
+        with leases.hold('sweep', wait=0), servers.in_background():
             for step in (_release_dead, mirror.finish_interrupted):
                 try:
                     step(context)

@@ -134,7 +134,7 @@ class API(compute_api.API):
         )
         deadline = time.monotonic() + CONF.saferaces.lease_wait
         try:
-            with contextlib.suppress(_Miscounted):
+            with contextlib.suppress(_Miscounted, leases.Lost):
                 return _admit_if_all_fits(
                     context, wanted, min_count, provision
                 )
@@ -173,8 +173,10 @@ def _admit_if_all_fits(
     with contextlib.ExitStack() as reservation:
         with leases.hold(f'quota:{context.project_id}') as turn:
             admission = _Admission(context, exact=False)
-            reservation.enter_context(_reserve(context, wanted))
+            reserved = reservation.enter_context(_reserve(context, wanted))
             turn.check()
+        # If we stalled, a request that did not count us has taken it away.
+        admission.on_admitted = reserved.check
         with _counting(admission, recount=min_count < wanted.count):
             return provision(wanted.count)
 
@@ -254,6 +256,11 @@ def _add_to_limits(admission: _Admission, count: Callable[[], Any]) -> Any:
     usage = count()
     extra = unbuilt.totals(missed)
     extra['servers'] = unbuilt.totals(_unmapped(missed))['instances']
+    if (
+        CONF.workarounds.unified_limits_count_pcpu_as_vcpu
+        and 'class:PCPU' not in usage
+    ):
+        extra['class:VCPU'] += extra['class:PCPU']
     return {name: used + extra[name] for name, used in usage.items()}
 
 

@@ -58,8 +58,8 @@ def of_request(
 
 def read(context: Any) -> list[Unbuilt]:
     """Reservations first: one ends only once its build requests exist."""
-    reservations = leases.live(reservation_prefix(context.project_id))
-    found = [Unbuilt(**json.loads(n or '')) for n in reservations.values()]
+    notes = leases.survivors(reservation_prefix(context.project_id))
+    found = [Unbuilt(**json.loads(note or '')) for note in notes]
     query = sa.select(_BUILD_REQUESTS.c.instance_uuid).where(
         _BUILD_REQUESTS.c.project_id == context.project_id
     )

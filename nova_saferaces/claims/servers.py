@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+import contextlib
 import dataclasses
+import threading
 import time
 from typing import Any
 
@@ -56,10 +58,10 @@ _WITH_MOVES = (
 
 # Shorter than Nova's minute, which a request spends on a hung cell anyway.
 _CELL_TIMEOUT = 15
-# Reads under way: their cell and start. Nova has few threads for them, so a
-# cell that has one stuck is not asked again until it returns.
-Reads = dict[object, tuple[str, float]]
-_reads: Reads = {}
+
+# Background reads under way: their cell and start.
+_background_reads: dict[object, tuple[str, float]] = {}
+_this_thread = threading.local()
 
 _FAILED = ('cancelled', 'error', 'failed')
 # Not `finished`: an unconfirmed resize can still go back.
@@ -224,23 +226,35 @@ def in_cell(context: Any, read: Callable[[sa.engine.Connection], Any]) -> Any:
         return read(conn)
 
 
+@contextlib.contextmanager
+def in_background() -> Iterator[None]:
+    """Within, a cell that has such a read stuck is not asked again.
+
+    Nova has few threads for reading cells, and requests need them.
+    """
+    _this_thread.reads = _background_reads
+    try:
+        yield
+    finally:
+        del _this_thread.reads
+
+
 def ask_cells(
     context: Any,
     read: Callable[[str, sa.engine.Connection], Any],
     cell_uuids: Collection[str] | None = None,
     cell0: bool = False,
     among: Iterable[Any] | None = None,
-    stuck: Reads = _reads,
 ) -> dict[str, Any]:
     """Run `read` on cells at once. One that fails is left out.
 
     A caller that has the cell mappings at hand saves a query with `among`.
-    One whose reads are slow by nature keeps its own `stuck`.
     """
     if among is None:
         among = objects.CellMappingList.get_all(context)
+    reads = getattr(_this_thread, 'reads', {})
     overdue = time.monotonic() - _CELL_TIMEOUT
-    hung = {uuid for uuid, began in stuck.copy().values() if began < overdue}
+    hung = {uuid for uuid, began in reads.copy().values() if began < overdue}
     cells = [
         cell
         for cell in among
@@ -251,11 +265,11 @@ def ask_cells(
 
     def ask(cell_context: Any) -> Any:
         uuid, token = cell_context.cell_uuid, object()
-        stuck[token] = (uuid, time.monotonic())
+        reads[token] = (uuid, time.monotonic())
         try:
             return in_cell(cell_context, lambda conn: read(uuid, conn))
         finally:
-            del stuck[token]
+            del reads[token]
 
     answers = nova_context.scatter_gather_cells(
         context, cells, _CELL_TIMEOUT, ask

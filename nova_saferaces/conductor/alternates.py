@@ -79,6 +79,8 @@ class _Claim:
         self._owner = owner
         self._has_no_host = has_no_host
         self._kept: allocations.Amounts = {}
+        #: If not, what the server holds is a duplicate's, and may be in use.
+        self.is_ours = False
 
     def is_held(self) -> bool:
         return self._is_in(self._read())
@@ -96,13 +98,15 @@ class _Claim:
                 self.instance_uuid, held, {**self.amounts, **self._kept}
             )
             try:
+                self.is_ours = True
                 allocations.write(self.context, [change], self._owner)
                 return True
             except allocations.Refused as refusal:
+                self.is_ours = False
                 if 'placement.concurrent_update' not in str(refusal):
                     return False
             except allocations.Changed:
-                continue
+                self.is_ours = False
             except placement.Unavailable:
                 if not attempts_left:
                     raise
@@ -110,7 +114,7 @@ class _Claim:
 
     def undo(self) -> None:
         held = self._read()
-        if held.amounts != self._kept:
+        if self.is_ours and held.amounts != self._kept:
             change = allocations.Change(self.instance_uuid, held, self._kept)
             allocations.write(self.context, [change], self._owner)
 

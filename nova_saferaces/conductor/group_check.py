@@ -60,7 +60,9 @@ def _in_turn(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
         if not members.allows(host, instance_uuid) or not claim.write():
             return False
         try:
-            if members.rivals_on(host, offer.compute_node_uuid):
+            if claim.is_ours and members.rivals_on(
+                host, offer.compute_node_uuid
+            ):
                 claim.undo()
                 return False
             journal.add([_entry(claim, spec, group, offer)], turn)
@@ -102,6 +104,8 @@ def _from_the_cell(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
         return offer.service_host in hosts and bool(claim.write())
     if not claim.write():
         return False
+    if not claim.is_ours:
+        return True
     # After the claim, so that a scheduler claiming now sees us or we see it.
     context = claim.context
     others = allocations.consumers_on(context, offer.compute_node_uuid)

@@ -90,9 +90,13 @@ class Reschedules(manager.ComputeTaskManager):
 def _look_up(context: Any, instance_uuid: str) -> servers.Server:
     """In the cell's database, which every conductor has."""
     table = servers.INSTANCES
-    query = sa.select(table.c.host, table.c.vm_state, table.c.deleted).where(
-        table.c.uuid == instance_uuid
-    )
+    query = sa.select(
+        table.c.host,
+        table.c.node,
+        table.c.vm_state,
+        table.c.task_state,
+        table.c.deleted,
+    ).where(table.c.uuid == instance_uuid)
     row = servers.in_cell(context, lambda conn: conn.execute(query).first())
     if row is None:
         # Perhaps in another cell, so it proves nothing.
@@ -101,18 +105,22 @@ def _look_up(context: Any, instance_uuid: str) -> servers.Server:
         instance_uuid,
         deleted=bool(row.deleted),
         host=row.host,
+        nodename=row.node,
         vm_state=row.vm_state,
+        task_state=row.task_state,
     )
 
 
 def _has_moved_on(server: servers.Server, properties: Any) -> bool:
-    """Whether another host has taken the server since this message left."""
-    # A lagging database may still show the host that failed.
-    tried = (properties.get('retry') or {}).get('hosts', ())
-    is_on_failed_host = server.vm_state == 'building' and any(
-        host == server.host for host, _ in tried
+    """Whether another attempt was made since this message left."""
+    if not server.host:
+        return server.vm_state == 'error' and not server.task_state
+    # A lagging database may still show the node that failed.
+    tried = map(tuple, (properties.get('retry') or {}).get('hosts', ()))
+    return (
+        server.vm_state != 'building'
+        or (server.host, server.nodename) not in tried
     )
-    return bool(server.host) and not is_on_failed_host
 
 
 def _resumed(context: Any, instance_uuid: str, offers: list[Any]) -> list[Any]:

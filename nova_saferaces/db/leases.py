@@ -135,6 +135,22 @@ def live(prefix: str) -> dict[str, str | None]:
     return {row.name: row.note for row in engine.rows(query)}
 
 
+def survivors(prefix: str) -> list[str | None]:
+    """The notes of such leases. An expired one is taken from its holder."""
+    expired = LEASES.c.expires_at <= engine.Now()
+    query = sa.select(LEASES.c.name, LEASES.c.note, expired).where(
+        LEASES.c.name.startswith(prefix, autoescape=True)
+    )
+    return [
+        note
+        for name, note, has_expired in engine.rows(query)
+        if not has_expired
+        or not engine.change(
+            LEASES.delete().where(LEASES.c.name == name, expired)
+        )
+    ]
+
+
 def held_for(name: str) -> float:
     """Seconds since the present holder, if any, took the lease."""
     query = sa.select(engine.Now() - LEASES.c.acquired_at)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 import contextlib
-import itertools
+import random
 import threading
 import time
 from typing import Any
+
+from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
@@ -17,15 +19,17 @@ from nova_saferaces.scheduler import alternates
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import snapshot as snapshots
 
-# How long a request waits for others in its worker to choose. A site's own
-# filter may be slow without using the CPU, and must not hold up the rest.
-_TURN_WAIT = 60
+CONF = cfg.CONF
+
+# A site's own filter may be slow without using the CPU, and must not hold up
+# the rest of its worker's requests for longer than this.
 _TURN_WAIT_FOR_SITE_PLUGINS = 3
 # A request for more servers would keep the turn too long.
 _MOST_SERVERS_IN_TURN = 10
-# After both this many rounds and seconds, placement arbitrates.
+# After this many rounds and seconds, placement arbitrates.
 _GIVE_WAY_ROUNDS = 3
 _GIVE_WAY_SECONDS = 5
 
@@ -44,33 +48,32 @@ class Reserver:
         snapshot: snapshots.Snapshot,
     ) -> tuple[list[alternates.Choice], list[journal.Entry]]:
         """Choose, and choose again if another request took the same host."""
-
-        def choose_and_journal() -> Any:
-            choices = self._choose(attempt, snapshot)
-            version = snapshot.candidates.version
-            return choices, commit.reserve(attempt, unplaced, choices, version)
-
         in_flight = snapshot.in_flight
+        version = snapshot.candidates.version
         if not in_flight or not conf.is_on('count_claims_in_flight'):
-            return choose_and_journal()
+            choices = self._choose(attempt, snapshot)
+            return choices, commit.reserve(attempt, unplaced, choices, version)
         is_alone = not self._choosing.locked()
         with self._turn(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
-            rounds = itertools.count(1)
+            rounds_left = _GIVE_WAY_ROUNDS
             while True:
                 # Looking first only saves a round; the look after decides.
                 if not (is_alone and in_flight.is_quiet()):
                     in_flight.refresh()
-                is_alone = False
-                choices, entries = choose_and_journal()
-                is_last = (
-                    next(rounds) > _GIVE_WAY_ROUNDS
-                    and time.monotonic() > deadline
-                )
-                if is_last or not _has_earlier_rival(in_flight, entries):
+                choices = self._choose(attempt, snapshot)
+                began = time.monotonic()
+                entries = commit.reserve(attempt, unplaced, choices, version)
+                now = time.monotonic()
+                spent = (rounds_left <= 0, now > deadline)
+                # A large request would lose nearly every round, at great cost.
+                is_last = all(spent) if _is_small(snapshot) else any(spent)
+                if is_last or not _has_rival(in_flight, entries, now - began):
                     return choices, entries
                 journal.remove(entries)
                 metrics.count(metrics.CONFLICT)
+                is_alone, rounds_left = False, rounds_left - 1
+                time.sleep(random.uniform(0, min(now - began, 0.1)))
 
     def _choose(
         self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
@@ -95,20 +98,36 @@ class Reserver:
     def _turn(self, snapshot: snapshots.Snapshot) -> Iterator[None]:
         # Choosing is CPU-bound, so taking turns costs a worker nothing and
         # saves its requests from all picking the same host.
-        wait = _TURN_WAIT if snapshot.is_pure else _TURN_WAIT_FOR_SITE_PLUGINS
-        is_small = len(snapshot.placing) <= _MOST_SERVERS_IN_TURN
-        has_turn = is_small and self._choosing.acquire(timeout=wait)
+        has_turn = _is_small(snapshot) and self._take_turn(snapshot.is_pure)
         try:
             yield
         finally:
             if has_turn:
                 self._choosing.release()
 
+    def _take_turn(self, is_pure: bool) -> bool:
+        if not is_pure:
+            return self._choosing.acquire(timeout=_TURN_WAIT_FOR_SITE_PLUGINS)
+        # Any longer, and the heartbeats that we read would look like deaths.
+        margin = CONF.service_down_time - CONF.report_interval
+        if not self._choosing.acquire(timeout=max(1, margin / 2)):
+            raise outcomes.StartOver('the hosts were read too long ago')
+        return True
 
-def _has_earlier_rival(
-    in_flight: inflight.InFlight, entries: Sequence[journal.Entry]
+
+def _is_small(snapshot: snapshots.Snapshot) -> bool:
+    return len(snapshot.placing) <= _MOST_SERVERS_IN_TURN
+
+
+def _has_rival(
+    in_flight: inflight.InFlight,
+    entries: Sequence[journal.Entry],
+    write_time: float,
 ) -> bool:
-    """Whether a choice that we did not see has taken one of our hosts."""
+    """Whether a choice that did not see ours has taken one of our hosts.
+
+    One that was made after our write will see it, and give way itself.
+    """
     nodes = {entry.facts.node_uuid for entry in entries}
     servers = {entry.instance_uuid for entry in entries}
     new = in_flight.refresh()
@@ -117,7 +136,8 @@ def _has_earlier_rival(
     return any(
         other.facts.node_uuid in nodes
         and other.instance_uuid not in servers
-        # A later one will see ours and give way, unless it has looked already.
-        and (other.state != journal.PENDING or other.age >= our_age)
+        and (
+            other.state != journal.PENDING or other.age >= our_age - write_time
+        )
         for other in new
     )

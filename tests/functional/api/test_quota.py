@@ -131,6 +131,21 @@ class Admission(QuotaTestCase):
         self.assertEqual(202, first.result(60).status_code)
         self.assertEqual({'ACTIVE': 3}, self.statuses())
 
+    def test_a_request_that_stalls_past_its_reservation_counts_again(self):
+        self.flags(instances=1, group='quota')
+        go = self.hold_back_builds()
+        stall = interleave.Gate()
+        self.wrap(objects.Quotas, 'get_all_by_project_and_user', stall.before)
+        stalled = interleave.start(self.ask_to_boot)
+        stall.wait_until_reached()
+        interleave.expire_leases('admitted:')
+
+        self.assertEqual(202, self.ask_to_boot().status_code)
+        stall.open()
+        self.assertEqual(403, stalled.result(60).status_code)
+        go.set()
+        self.assertEqual({'ACTIVE': 1}, self.statuses())
+
     def test_a_flavor_that_is_valid_only_with_its_image_is_admitted(self):
         image = self._create_image(
             metadata={'hw_firmware_type': 'uefi', 'hw_machine_type': 'q35'}

@@ -197,9 +197,11 @@ class Alternates(RescheduleTestCase):
 
     def test_a_database_that_still_shows_the_failed_host_drops_nothing(self):
         def lag(real, tasks, context, **kwargs):
-            ((host, _),) = kwargs['filter_properties']['retry']['hosts']
+            ((host, node),) = kwargs['filter_properties']['retry']['hosts']
             db.instance_update(
-                context, kwargs['instances'][0].uuid, {'host': host}
+                context,
+                kwargs['instances'][0].uuid,
+                {'host': host, 'node': node},
             )
             return real(tasks, context, **kwargs)
 

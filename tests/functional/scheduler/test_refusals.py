@@ -123,7 +123,7 @@ class Cells(base.Cloud):
         self.assertEqual(['near'], self.hosts_offered(self.flavor))
         self.assertEqual({'cell1'}, asked)
 
-    def test_a_cell_with_a_stuck_read_is_not_asked_again(self):
+    def test_a_stuck_read_keeps_only_background_work_from_its_cell(self):
         stuck = interleave.Gate()
         self.addCleanup(stuck.open)
         cell = self.cell_mappings['cell2'].uuid
@@ -131,12 +131,14 @@ class Cells(base.Cloud):
         def ask():
             return servers.ask_cells(self.new_context(), lambda *a: 1, [cell])
 
+        sweep = servers.in_background()(ask)
         self.wrap(servers, 'in_cell', stuck.before)
-        first = interleave.start(ask)
+        first = interleave.start(sweep)
         stuck.wait_until_reached()
         with fixtures.MockPatchObject(servers, '_CELL_TIMEOUT', 0):
-            self.assertEqual({}, ask())
+            self.assertEqual({}, sweep())
+        self.assertEqual({cell: 1}, ask())
         stuck.open()
 
         self.assertEqual({cell: 1}, first.result(60))
-        self.assertEqual({cell: 1}, ask())
+        self.assertEqual({cell: 1}, sweep())
