@@ -17,6 +17,7 @@ from nova_saferaces.probes import tenant as tenant_api
 
 DEFAULT_TIMEOUT = 300
 DEFAULT_PLACEMENT_LIMIT = 1000
+SCOUTED_HOSTS = 2
 
 
 class Bench:
@@ -41,6 +42,7 @@ class Bench:
         self._timeout = timeout
         self._fences: dict[frozenset[hosts_api.Host], str] = {}
         self._controls_passed: set[str] = set()
+        self._working: list[hosts_api.Host] | None = None
 
     @property
     def small(self) -> hosts_api.Resources:
@@ -51,22 +53,16 @@ class Bench:
         """The project that the probes share."""
         return self.new_tenant(whole_run=True)
 
-    @functools.cached_property
+    @property
     def working_hosts(self) -> list[hosts_api.Host]:
         """The hosts that build a server when asked, with nothing racing."""
-        self.progress('control: one server on each host')
-        with self.ledger.scope():
-            flavor = self.flavor(self.hosts)
-            servers = self.tenant.boot(
-                *(tenant_api.Boot(flavor, host) for host in self.hosts)
-            )
-        working = []
-        for host, server in zip(self.hosts, servers):
-            if server.active:
-                working.append(host)
-            else:
-                self.progress(f'leaving out {host.name}: {server.fault}')
-        return working
+        if self._working is None:
+            # Stays so if the control is cut short: it is never repeated.
+            self._working = []
+            self.progress('control: one server on each host')
+            with self.ledger.scope():
+                self._working = self._find_working_hosts()
+        return self._working
 
     def control_once(self, name: str, control: Callable[[], None]) -> None:
         """Run a control that probes share, unless it has already passed."""
@@ -85,11 +81,14 @@ class Bench:
         self, max_servers: int | None = None, whole_run: bool = False
     ) -> tenant_api.Tenant:
         name = self.ledger.new_name()
-        self.ledger.will_make(
-            f'project {name}',
-            lambda: project.delete(self.cloud, name),
-            whole_run,
-        )
+        servers = None
+
+        def delete_project() -> None:
+            if servers in self.ledger.leftovers:
+                raise errors.CannotTell('it still has servers')
+            project.delete(self.cloud, name)
+
+        self.ledger.will_make(f'project {name}', delete_project, whole_run)
         tenant = tenant_api.Tenant(
             project.create(self.cloud, name, max_servers),
             self.ledger,
@@ -98,11 +97,8 @@ class Bench:
             self._timeout,
         )
         # One more try for servers that outlived their own scope.
-        self.ledger.will_make(
-            f'servers in project {tenant.project_id}',
-            tenant.delete_servers,
-            whole_run,
-        )
+        servers = f'servers in project {tenant.project_id}'
+        self.ledger.will_make(servers, tenant.delete_servers, whole_run)
         return tenant
 
     def flavor(
@@ -155,6 +151,14 @@ class Bench:
             return service['status'], service['disabled_reason']
 
         def enable() -> None:
+            listed = self.cloud.compute.get('/os-aggregates')['aggregates']
+            if any(
+                each['name'].startswith(self.ledger.prefix)
+                and each['availability_zone']
+                and host.name in each['hosts']
+                for each in listed
+            ):
+                raise errors.CannotTell('it is still in a temporary zone')
             # An operator who has disabled it since has the last word.
             if state() == ('disabled', reason):
                 self.cloud.compute.put(path, {'status': 'enabled'})
@@ -165,6 +169,25 @@ class Bench:
         self.cloud.compute.put(
             path, {'status': 'disabled', 'disabled_reason': reason}
         )
+
+    def _find_working_hosts(self) -> list[hosts_api.Host]:
+        """Nova ranks a host last after a failed build, so start with one."""
+        flavor = self.flavor(self.hosts)
+        for tried, host in enumerate(self.hosts[:SCOUTED_HOSTS], 1):
+            if self._that_build([host], flavor):
+                return [host, *self._that_build(self.hosts[tried:], flavor)]
+        return []
+
+    def _that_build(
+        self, hosts: Sequence[hosts_api.Host], flavor: str
+    ) -> list[hosts_api.Host]:
+        servers = self.tenant.boot(
+            *(tenant_api.Boot(flavor, host) for host in hosts), may_abort=True
+        )
+        for host, server in zip(hosts, servers):
+            if not server.active:
+                self.progress(f'leaving out {host.name}: {server.fault}')
+        return [host for host, server in zip(hosts, servers) if server.active]
 
     def _fence(self, hosts: Sequence[hosts_api.Host]) -> str:
         """A trait on just these hosts. Unlike a zone, no tenant feels it."""

@@ -32,7 +32,8 @@ def plan(bench: bench_api.Bench, names: Sequence[str], trials: int) -> str:
         textwrap.fill(
             f'Probes that boot servers share a temporary project, private '
             f'flavors and placement traits on those hosts, and first boot one '
-            f'server on each host. Unless stated, a server has 1 CPU, '
+            f'server on each host; Nova ranks a host last after a build fails '
+            f'there. Unless stated, a server has 1 CPU, '
             f'{size["MEMORY_MB"]} MB, {size["DISK_GB"]} GB of disk and no '
             f'network. Each trial creates, then removes:',
             width=79,

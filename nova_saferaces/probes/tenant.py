@@ -46,6 +46,18 @@ class Server:
         return self.fault.startswith('No valid host')
 
     @property
+    def was_filtered_out(self) -> bool:
+        """Unlike a NoValidHost that an outage or a timeout caused."""
+        return self.no_valid_host and 'not enough hosts' in self.fault
+
+    @property
+    def was_aborted(self) -> bool:
+        return (
+            self.fault.startswith('Build of instance')
+            and 'aborted' in self.fault
+        )
+
+    @property
     def ending(self) -> str:
         if self.no_valid_host:
             return 'NoValidHost'
@@ -84,6 +96,7 @@ class Tenant:
         self._image_id = image_id
         self._timeout = timeout
         self._server_ids: set[str] = set()
+        self._may_be_soft_deleted = False
 
     def group(self, policy: str, **rules: int) -> str:
         name = self._ledger.new_name()
@@ -98,7 +111,9 @@ class Tenant:
         )
         return created['server_group']['id']
 
-    def boot(self, *boots: Boot, may_refuse: bool = False) -> list[Server]:
+    def boot(
+        self, *boots: Boot, may_refuse: bool = False, may_abort: bool = False
+    ) -> list[Server]:
         """Send the requests at once; return how each server ended, in order.
 
         What says nothing about scheduling, such as a build that a host
@@ -111,9 +126,7 @@ class Tenant:
         requests = pacing.at_once(lambda b: self._create(b, allow), boots)
         ended = self._wait({id_ for ids in requests for id_ in ids})
         for server in ended.values():
-            if server.fault.startswith('Build of instance') and (
-                'aborted' in server.fault
-            ):
+            if server.was_aborted and not may_abort:
                 raise errors.CannotTell(f'a host failed: {server.fault}')
         return [
             server
@@ -145,9 +158,15 @@ class Tenant:
                 f'still not deleted after {self._timeout:g} s'
             )
         if not pacing.poll(lambda: not self.usage(), RELEASE_SECONDS):
+            if self._may_be_soft_deleted:
+                raise errors.CannotTell(
+                    'forceDelete was refused, and they still hold resources'
+                )
             # A race that was seen may have leaked these.
             for server_id in self._server_ids:
                 self._cloud.placement.delete(f'/allocations/{server_id}')
+            if self.usage():
+                raise errors.CannotTell('the project still holds resources')
         self._server_ids.clear()
 
     def _create(self, boot: Boot, allow: Collection[int]) -> list[str]:
@@ -218,6 +237,7 @@ class Tenant:
             )
             if forced.status != 403:
                 return
+            self._may_be_soft_deleted = True
         self._cloud.compute.delete(path)
 
     def _delete_group(self, name: str) -> None:

@@ -4,7 +4,9 @@
 from nova_saferaces.demo import cloud  # isort: skip
 
 import fixtures
+from nova import exception
 from nova import objects
+from nova.compute import api as compute_api
 from nova.conductor import manager as conductor
 from nova.scheduler import host_manager
 from nova.scheduler.client import report
@@ -14,6 +16,7 @@ import testtools
 from nova_saferaces.demo import forcing
 from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import catalog
+from nova_saferaces.probes import ledger
 from nova_saferaces.probes import runner
 from nova_saferaces.probes import tenant
 from nova_saferaces.probes.races import quota
@@ -226,11 +229,60 @@ class PreconditionTest(CloudTestCase):
                 }
             )
 
-    def test_hosts_that_cannot_build_are_not_taken_for_a_race(self):
+    def test_an_image_that_builds_nowhere_fails_on_two_hosts_only(self):
+        self.start(sizes=[(2, 8)] * 3)
+        spawn = self.useFixture(
+            fixtures.MockPatchObject(
+                fake.FakeDriver,
+                'spawn',
+                side_effect=exception.ImageUnacceptable(
+                    image_id='i', reason='r'
+                ),
+            )
+        ).mock
+        self.assert_cannot_tell(
+            dict.fromkeys(['multi-create', 'quota'], 'working hosts; found 0')
+        )
+        self.assertEqual(2, spawn.call_count)
+
+
+class CleanUpTest(CloudTestCase):
+    def setUp(self):
+        super().setUp()
+        self.patch(ledger, 'UNDO_ATTEMPTS', 1)
+
+    def test_a_host_stuck_in_a_temporary_zone_stays_disabled(self):
         self.start()
+        bench = bench_api.Bench(self.cloud)
+        host = bench.hosts[0]
+        broken = fixtures.MockPatchObject(*DELETE_HOST, side_effect=OSError)
+        with broken, bench.ledger.scope():
+            bench.disable(host)
+            bench.aggregate(as_zone=True).add(host)
+
+        self.assertIn(
+            f'disabled service on {host.name}', bench.ledger.leftovers
+        )
+        self.assertIn('disabled', dict(self.everything()['services']))
+
+    def test_a_soft_deleted_server_keeps_its_allocation_and_project(self):
+        self.start({None: {'reclaim_instance_interval': 3600}})
+        self.patch(tenant, 'RELEASE_SECONDS', 0)
+        refusal = exception.PolicyNotAuthorized(action='force')
         self.useFixture(
             fixtures.MockPatchObject(
-                fake.FakeDriver, 'spawn', side_effect=RuntimeError
+                compute_api.API, 'force_delete', side_effect=refusal
             )
         )
-        self.assert_cannot_tell({'multi-create': 'working hosts; found 0'})
+        bench = bench_api.Bench(self.cloud)
+        with bench.ledger.scope():
+            [server] = bench.tenant.boot(
+                tenant.Boot(bench.flavor(bench.hosts))
+            )
+
+        held = self.cloud.placement.get(f'/allocations/{server.id}')
+        self.assertEqual(1, len(held['allocations']))
+        self.assertEqual(
+            ['project', 'servers'],
+            sorted(what.split()[0] for what in bench.ledger.leftovers),
+        )

@@ -35,9 +35,9 @@ class FilterProbe(base.Probe):
         return aggregate
 
     def refused(self, servers: Sequence[tenant.Server]) -> int:
-        """How many got NoValidHost. Any other failure proves nothing."""
+        """How many the filters refused. Any other failure proves nothing."""
         for server in servers:
-            if not server.active and not server.no_valid_host:
+            if not server.active and not server.was_filtered_out:
                 raise errors.CannotTell(f'a build failed: {server.fault}')
         return sum(server.no_valid_host for server in servers)
 
@@ -51,6 +51,9 @@ class FilterProbe(base.Probe):
                 'outside the aggregate took its flavor'
             )
         aggregate.add(self.hosts[0])
+        self.require_placed(boot)
+
+    def require_placed(self, boot: tenant.Boot) -> None:
         # The first boot may outrun the news of the change.
         for _ in range(CONTROL_ATTEMPTS):
             if not self.refused(self.bench.tenant.boot(boot)):
@@ -95,6 +98,8 @@ class RemoveHosts(FilterProbe):
         flavor = self.bench.flavor(self.hosts, keys=[aggregate.name])
         for host in self.hosts:
             aggregate.add(host)
+        with self.bench.ledger.scope():
+            self.require_placed(tenant.Boot(flavor))
         # Full hosts would refuse the servers too, and pass for removed.
         self.require_room(self.hosts, each=1)
         pacing.at_once(aggregate.remove, self.hosts)
@@ -132,7 +137,7 @@ class BeyondLimit(FilterProbe):
     """The one host that passes the filters is not in placement's answer."""
 
     name = 'beyond-limit'
-    creates = 'an aggregate; a server'
+    creates = 'an aggregate; a server that only the filter keeps on its host'
     least_hosts = 1
 
     def prepare(self) -> None:
@@ -155,6 +160,11 @@ class BeyondLimit(FilterProbe):
     def trial(self) -> base.Observation:
         self._beyond([self.host])
         servers = self.bench.tenant.boot(tenant.Boot(self.flavor))
+        if servers[0].active and servers[0].host != self.host.name:
+            raise errors.CannotTell(
+                f'the server went to {servers[0].host}: a scheduler lacks '
+                'AggregateInstanceExtraSpecsFilter'
+            )
         return base.Observation(
             not self.refused(servers),
             f"only a host past placement's first "

@@ -9,6 +9,7 @@ import dataclasses
 from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts as hosts_api
+from nova_saferaces.probes import tenant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,19 @@ class Probe(abc.ABC):
         rooms = [self.bench.room(host, self.bench.small) for host in hosts]
         if min(rooms) < each or sum(rooms) < total:
             raise errors.CannotTell('the hosts have too little room')
+
+    def require_no_strangers(
+        self, hosts: Sequence[hosts_api.Host], ours: Sequence[tenant.Server]
+    ) -> None:
+        """Rule out that others' servers came to hosts that were empty."""
+        for host in hosts:
+            held = self.bench.cloud.placement.get(
+                f'/resource_providers/{host.provider}/allocations'
+            )['allocations']
+            if held.keys() - {server.id for server in ours}:
+                raise errors.CannotTell(
+                    f"another tenant's server took room on {host.name}"
+                )
 
 
 def take(

@@ -93,8 +93,8 @@ class ExactFill(base.Probe):
             *[tenant.Boot(self.flavor)] * self.count
         )
         placed = all(server.active for server in servers)
-        if not placed and self._has_strangers(servers):
-            raise errors.CannotTell("another tenant's server took some room")
+        if not placed:
+            self.require_no_strangers(self.hosts, servers)
         return base.Observation(
             placed,
             f'{self.count} servers for the {self.count} places on '
@@ -110,13 +110,3 @@ class ExactFill(base.Probe):
                     f'with nothing racing, {host.name} did not take {slots} '
                     f'servers: {server.fault}'
                 )
-
-    def _has_strangers(self, servers: list[tenant.Server]) -> bool:
-        ours = {server.id for server in servers}
-        return any(
-            self.bench.cloud.placement.get(
-                f'/resource_providers/{host.provider}/allocations'
-            )['allocations'].keys()
-            - ours
-            for host in self.hosts
-        )

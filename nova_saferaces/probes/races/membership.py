@@ -90,9 +90,11 @@ class Membership(base.Probe):
             != aggregate.providers()
             for aggregate in aggregates
         )
+        lost = sum(joining.name not in a.host_names() for a in aggregates)
         return base.Observation(
-            not differing and 500 not in statuses,
+            not differing and not lost and 500 not in statuses,
             f'after {len(changes)} calls, Nova and placement differ on '
-            f'{differing} of {len(aggregates)} aggregates; '
+            f'{differing} of {len(aggregates)} aggregates; {lost} lack '
+            f'the host that only joined; '
             f'{statuses.count(500)} calls got a 500',
         )

@@ -48,6 +48,8 @@ class Spread(base.Probe):
         self.require_room(self.hosts, each=self.expected[0])
         servers = self.bench.tenant.boot(*[self._boot()] * self.count)
         spread = tenant.per_host(servers)
+        if spread != self.expected and not self.policy:
+            self.require_no_strangers(self.hosts, servers)
         return base.Observation(
             spread == self.expected,
             f'{tenant.tally(servers)}; per host {_pattern(spread)}, one by '
