@@ -111,7 +111,6 @@ nova.scheduler.rpcapi:SchedulerAPI.select_destinations(self, ctxt, spec_obj,
 _SCHEDULER = """
 nova.compute.utils:notify_about_scheduler_action(context, request_spec, action,
     phase, ...)
-nova.compute.utils:is_volume_backed_instance(context, instance, ...)
 nova.db.api.models:Aggregate.uuid
 nova.db.api.models:AggregateHost.host
 nova.db.api.models:AggregateMetadata.value
@@ -120,10 +119,12 @@ nova.db.api.models:HostMapping.host
 nova.db.api.models:InstanceGroup.uuid
 nova.db.api.models:InstanceGroupMember.instance_uuid
 nova.db.api.models:InstanceGroupPolicy.rules
+nova.db.main.models:BlockDeviceMapping.destination_type
 nova.db.main.models:ComputeNode.hypervisor_type
 nova.db.main.models:Migration.source_node
 nova.db.main.models:Service.binary
 nova.network.model:NetworkInfo.has_port_with_allocation(self)
+nova.network.model:VNIC_TYPES_ACCELERATOR
 nova.objects.aggregate:Aggregate._from_db_object(context, aggregate,
     db_aggregate)
 nova.objects.compute_node:ComputeNode._from_db_object(context, compute,
