@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
+import contextlib
 import copy
+import functools
 from typing import Any
 
 from nova import context as nova_context
+from nova import exception
 from nova import objects
 import sqlalchemy as sa
 
@@ -70,6 +73,36 @@ class InstanceLists:
         cell = self._cells[cell_uuid]
         with nova_context.target_cell(self._context, cell) as cell_context:
             return cell_context, servers.in_cell(cell_context, read)
+
+
+def expected(instance_uuid: str) -> Any:
+    """A server that is on its way to a host, and maybe in no cell yet."""
+    context = nova_context.get_admin_context()
+    stub = objects.Instance(context, uuid=instance_uuid)
+    record = functools.cache(lambda: _record_of(context, instance_uuid))
+    stub.obj_load_attr = lambda name: setattr(
+        stub, name, getattr(record(), name)
+    )
+    return stub
+
+
+def _record_of(context: Any, instance_uuid: str) -> Any:
+    # In this order, since the build request is deleted once it is in a cell.
+    with contextlib.suppress(exception.BuildRequestNotFound):
+        request = objects.BuildRequest.get_by_instance_uuid(
+            context, instance_uuid
+        )
+        return request.instance
+    with contextlib.suppress(exception.InstanceMappingNotFound):
+        cell = objects.InstanceMapping.get_by_instance_uuid(
+            context, instance_uuid
+        ).cell_mapping
+        if cell:
+            with nova_context.target_cell(context, cell) as cell_context:
+                return objects.Instance.get_by_uuid(
+                    cell_context, instance_uuid
+                )
+    raise exception.InstanceNotFound(instance_id=instance_uuid)
 
 
 def _borrowed(instance: Any) -> Any:

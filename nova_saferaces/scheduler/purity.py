@@ -90,7 +90,9 @@ def _by_heartbeat(spec: Any) -> Key:
     if CONF.servicegroup_driver != 'db':
         return None
     patience = datetime.timedelta(seconds=CONF.service_down_time)
-    lately = timeutils.utcnow(with_timezone=True) - patience
+    lately = (
+        timeutils.utcnow().replace(tzinfo=datetime.timezone.utc) - patience
+    )
 
     def key(host: Any) -> Hashable:
         service = host.service.data

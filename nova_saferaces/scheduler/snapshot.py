@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 import dataclasses
 from typing import Any
 
-from nova import objects
 from nova.db.api import models
 import sqlalchemy as sa
 
@@ -19,6 +18,7 @@ from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.scheduler import candidates as candidates_module
 from nova_saferaces.scheduler import host_state
+from nova_saferaces.scheduler import instances
 from nova_saferaces.scheduler import purity
 
 _HOST_MAPPINGS = models.HostMapping.__table__
@@ -202,7 +202,7 @@ class Snapshot:
                 listed = host_state.instances_of(states[host], wanted)
             found = {u: i for u, i in listed.items() if u not in members}
             for uuid in expected.get(host, ()):
-                found[uuid] = listed.get(uuid) or objects.Instance(uuid=uuid)
+                found[uuid] = listed.get(uuid) or instances.expected(uuid)
             return found
 
         return source

@@ -6,6 +6,7 @@ import uuid
 
 from nova import objects
 from nova.virt import hardware
+from oslo_utils import timeutils
 
 IMAGES = [str(uuid.UUID(int=n)) for n in (1, 2)]
 POLICIES = ['affinity', 'anti-affinity', 'soft-affinity', 'soft-anti-affinity']
@@ -77,6 +78,10 @@ class RandomCloud:
             disabled=self._sometimes(0.15),
             forced_down=self._sometimes(0.15),
         )
+        now = timeutils.utcnow().replace(microsecond=0)
+        for host in self._chance.sample(self.hosts, 3):
+            silence = datetime.timedelta(days=self._sometimes(0.15))
+            self._cloud.update_service(host, last_seen_up=now - silence)
 
     def request(self):
         """A RequestSpec and the UUIDs of its servers."""

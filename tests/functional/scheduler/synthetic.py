@@ -112,16 +112,15 @@ class Cloud(base.Cloud):
         service = self.service_of(host)
         cell_db.service_update(self.in_cell(host), service.id, values)
 
-    def add_server(self, host, **fields):
-        server = objects.Instance(
-            self.in_cell(host),
-            uuid=str(uuid.uuid4()),
-            host=host,
-            vm_state='active',
-            project_id='project',
-            user_id='user',
-            **fields,
-        )
+    def add_server(self, host, /, **fields):
+        usual = {
+            'uuid': str(uuid.uuid4()),
+            'host': host,
+            'vm_state': 'active',
+            'project_id': 'project',
+            'user_id': 'user',
+        }
+        server = objects.Instance(self.in_cell(host), **{**usual, **fields})
         server.create()
         objects.InstanceMapping(
             self.context,

@@ -122,6 +122,9 @@ class Comparison(synthetic.Cloud):
         def consume(host, spec, instance_uuid):
             self.current.hosts[instance_uuid] = host.nodename
             really_consume(host, spec, instance_uuid)
+            if spec.instance_group:
+                # Some releases' image weigher trips over Nova's own stub.
+                host.instances[instance_uuid].image_ref = ''
 
         self.wrap(manager.host_manager, 'get_weighed_hosts', weigh)
         really_consume = manager._consume_selected_host

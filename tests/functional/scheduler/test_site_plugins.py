@@ -5,6 +5,7 @@ import copy
 import random
 
 import fixtures
+from nova import objects
 from nova.scheduler import filters
 from nova.scheduler import host_manager as stock_host_manager
 from nova.scheduler import weights
@@ -120,6 +121,33 @@ class WithPlugins(synthetic.Cloud):
                 self.assertEqual(
                     expected, test_host_cache.contents(ours, names)
                 )
+
+    def test_a_filter_can_load_the_fields_of_a_claimed_server(self):
+        self.add_host('a')
+        flavor = self.spec().flavor
+        unbuilt, in_cell = base.new_uuids(2)
+        self.select(self.spec(), [unbuilt, in_cell])
+        objects.BuildRequest(
+            self.context,
+            instance_uuid=unbuilt,
+            project_id='project',
+            instance=objects.Instance(uuid=unbuilt, flavor=flavor),
+        ).create()
+        self.add_server(
+            'a', uuid=in_cell, host=None, vm_state='building', flavor=flavor
+        )
+        sizes = {}
+
+        def look(state):
+            sizes.update(
+                {u: i.flavor.vcpus for u, i in state.instances.items()}
+            )
+            return True
+
+        self.filter.judge = look
+        self.offered()
+
+        self.assertEqual({unbuilt: 1, in_cell: 1}, sizes)
 
     def test_nothing_that_a_filter_writes_reaches_another_request(self):
         self.useFixture(fixtures.MockPatchObject(reuse, 'MIN_PROVIDERS', 2))
