@@ -49,7 +49,9 @@ class BadSettingsTest(base.CloudTest):
 
     @base.long_form_only
     def test_a_misspelt_config_driver(self):
-        self.assert_refused({'driver': 'safe'}, 'driver = saferaces', 'scheduler-1')
+        self.assert_refused(
+            {'driver': 'safe'}, 'driver = saferaces', 'scheduler-1'
+        )
 
     @base.long_form_only
     def test_compute_and_nova_manage_share_the_file_unharmed(self):
