@@ -76,6 +76,12 @@ def aggregate_uuid(number: int) -> str:
     return str(uuid.UUID(int=number, version=4))
 
 
+def three_racks(turn: int) -> list[str]:
+    """Their aggregates. Of 10,000 hosts, placement offers all in them."""
+    racks = (n % _RACKS for n in range(3 * turn, 3 * turn + 3))
+    return [aggregate_uuid(1 + _ZONES + rack) for rack in racks]
+
+
 def aggregate_metadata(number: int) -> dict[str, str]:
     if number <= _ZONES:
         return {'availability_zone': f'zone-{number}'}

@@ -19,6 +19,8 @@ class Case(NamedTuple):
     at_once: int = 1
     new_shapes: bool = False
     tracking: bool = True
+    #: Each round asks for other racks, so that in time it meets every host.
+    roams: bool = False
 
 
 CASES = {
@@ -26,9 +28,13 @@ CASES = {
     'new': Case('1 server, new shape', new_shapes=True),
     'untracked': Case('1 server, tracking off', tracking=False),
     'multi': Case('100 servers', servers=100),
-    'burst': Case('32 requests at once', requests=32, at_once=32),
+    'burst': Case(
+        '32 requests at once', requests=32, at_once=32, new_shapes=True
+    ),
     'huge': Case('1,000 servers', servers=1000),
-    'memory': Case('Sustained, 10 at once', requests=100, at_once=10),
+    'memory': Case(
+        '10 at once, all over the cloud', requests=100, at_once=10, roams=True
+    ),
 }
 
 #: By number of hosts and case: the rounds for each contender. Tracking is
@@ -47,8 +53,7 @@ ROUNDS = {
         'untracked': {STOCK: 4, PROTECTED: 60},
     },
     10000: {
-        # As many as fit into candidate_reuse; 'memory' runs far past it.
-        'seen': {STOCK: 3, PROTECTED: 20, FLOOR: 40},
+        'seen': {STOCK: 3, PROTECTED: 40, FLOOR: 40},
         'new': {PROTECTED: 3},
         'huge': {PROTECTED: 2, FLOOR: 2},
         'memory': {PROTECTED: 50},

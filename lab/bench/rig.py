@@ -11,6 +11,8 @@ import os
 import time
 from typing import Any
 
+from nova import objects
+
 from lab import nova_config
 from lab import scheduler_rpc
 from lab.bench import fleet
@@ -36,6 +38,7 @@ _DEFAULTS = {
     'soft_anti_affinity_weight_multiplier': 1,
 }
 _USUAL_MB = 512
+_EXTRA_SPECS = {'hw_rng:allowed': 'True'}
 _WARM_UP = plan.Case('Warm-up', requests=2, at_once=2)
 # So many servers are deleted after each round, or they would fill the hosts.
 _CROWD = 100
@@ -69,6 +72,7 @@ class Rig:
         self._meter = meter.Meter(lab)
         self._unseen_mb = itertools.count(_USUAL_MB + 1)
         self._floor_turn = itertools.count()
+        self._rack_turn = itertools.count()
         meter.open_account(lab)
         protected = lab.services[SCHEDULERS[plan.PROTECTED]]
         nova_config.set_protected(lab.site, protected, True)
@@ -116,9 +120,14 @@ class Rig:
         """Each request's milliseconds, and those of the whole round."""
         size = next(self._unseen_mb) if case.new_shapes else _USUAL_MB
         requests = [
-            scheduler_rpc.new_request(case.servers, size)
+            scheduler_rpc.new_request(case.servers, size, _EXTRA_SPECS)
             for _ in range(case.requests)
         ]
+        if case.roams:
+            racks = fleet.three_racks(next(self._rack_turn))
+            for request in requests:
+                request.spec.requested_destination = objects.Destination()
+                request.spec.requested_destination.require_aggregates(racks)
         servers = [uuid for request in requests for uuid in request.servers]
         self.fleet.expect(servers)
 
@@ -181,6 +190,8 @@ class Rig:
     def _settings(self, tracks: bool) -> dict[str, dict[str, Any]]:
         return {
             'filter_scheduler': {'track_instance_changes': tracks},
+            # It would load the machine during whichever case was running.
+            'saferaces': {'periodic_audit': 'off'},
             'api_database': {
                 'connection': meter.database_url(self.lab, 'nova_api')
             },

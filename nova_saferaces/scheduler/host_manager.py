@@ -25,6 +25,13 @@ from nova_saferaces.scheduler import ranking
 
 _CELLS = models.CellMapping.__table__
 _ALL_CELLS = sa.select(_CELLS).order_by(_CELLS.c.id)
+# A site that overrides one of these does without the cache.
+_BYPASSED_BY_CACHE = (
+    'host_state_cls',
+    '_get_computes_for_cells',
+    '_get_host_states',
+    '_get_instance_info',
+)
 # A request makes a dozen short-lived objects for each host. At Python's 700,
 # they set off a scan of the whole heap every few requests.
 _OBJECTS_BETWEEN_COLLECTIONS = 50000
@@ -113,11 +120,9 @@ class HostManager(host_manager.HostManager):
             return iter(states)
 
     def _uses_cache(self) -> bool:
-        # A site's own HostState class may hold things we cannot copy.
-        stock_factory = host_manager.HostManager.host_state_cls
-        return (
-            conf.is_on('cache_hosts')
-            and type(self).host_state_cls is stock_factory
+        return conf.is_on('cache_hosts') and all(
+            getattr(type(self), name) is getattr(HostManager, name)
+            for name in _BYPASSED_BY_CACHE
         )
 
     # Cells

@@ -112,8 +112,14 @@ def _borrowed(instance: Any) -> Any:
     twin.__dict__ = {
         name: copy.copy(value) if isinstance(value, (dict, set)) else value
         for name, value in instance.__dict__.copy().items()
+        # Such as the flavor, which is copied when it is first read.
+        if not isinstance(value, objects.base.NovaObject)
     }
     twin.obj_load_attr = lambda name: setattr(
         twin, name, copy.deepcopy(getattr(instance, name))
+    )
+    twin.obj_attr_is_set = lambda name: (
+        instance.obj_attr_is_set(name)
+        or type(twin).obj_attr_is_set(twin, name)
     )
     return twin

@@ -86,6 +86,13 @@ def _idle_without(reason: Callable[[Any], Any]) -> Callable[[Any], Key]:
     return lambda spec: None if reason(spec) else type
 
 
+def _asks_for_capabilities(spec: Any) -> bool:
+    return any(
+        ':' not in name or name.startswith(('capabilities:', 'hw:maxphysaddr'))
+        for name in field(spec.flavor, 'extra_specs') or ()
+    )
+
+
 def _by_heartbeat(spec: Any) -> Key:
     if CONF.servicegroup_driver != 'db':
         return None
@@ -129,9 +136,7 @@ _KEYS: dict[str, Callable[[Any], Key]] = {
     'AggregateNumInstancesFilter': _EACH_HOST,
     'AggregateTypeAffinityFilter': _AGGREGATES,
     'AllHostsFilter': _EACH_HOST,
-    'ComputeCapabilitiesFilter': _idle_without(
-        lambda spec: field(spec.flavor, 'extra_specs')
-    ),
+    'ComputeCapabilitiesFilter': _idle_without(_asks_for_capabilities),
     'ComputeFilter': _by_heartbeat,
     'DifferentHostFilter': _HINTS,
     'ImagePropertiesFilter': _always(_platform),

@@ -149,6 +149,29 @@ class WithPlugins(synthetic.Cloud):
 
         self.assertEqual({unbuilt: 1, in_cell: 1}, sizes)
 
+    def test_a_write_to_a_tracked_servers_flavor_stays_in_its_request(self):
+        self.add_host('a')
+        servers = [
+            objects.Instance(uuid=uuid, flavor=self.spec().flavor)
+            for uuid in base.new_uuids(2)
+        ]
+        self.ours.update_instance_info(
+            self.context, 'a', objects.InstanceList(objects=servers)
+        )
+        seen = []
+
+        def read_then_scribble(state):
+            server = state.instances[servers[0].uuid]
+            seen.append(('flavor' in server, dict(server.flavor.extra_specs)))
+            server.flavor.extra_specs['mine'] = 'x'
+            return True
+
+        self.filter.judge = read_then_scribble
+        for _ in range(2):
+            self.offered()
+
+        self.assertEqual([(True, {}), (True, {})], seen)
+
     def test_nothing_that_a_filter_writes_reaches_another_request(self):
         self.useFixture(fixtures.MockPatchObject(reuse, 'MIN_PROVIDERS', 2))
         random_cloud.RandomCloud(self, random.Random(1), size=5)
@@ -215,6 +238,17 @@ class WhatCountsAsPure(synthetic.Cloud):
         (state,) = manager.get_host_states_by_uuids(self.context, None, None)
 
         self.assertIs(SiteHostState, type(state))
+
+    def test_a_sites_way_of_listing_instances_is_used(self):
+        class SiteHostManager(host_manager.HostManager):
+            def _get_instance_info(self, context, compute):
+                return {'mine': None}
+
+        self.add_host('a')
+        manager = SiteHostManager()
+        (state,) = manager.get_host_states_by_uuids(self.context, None, None)
+
+        self.assertEqual({'mine': None}, state.instances)
 
     def test_novas_own_weigh_only_the_host_that_changed(self):
         for host in 'abcde':
