@@ -73,6 +73,11 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
                 setattr(cls, f'{name}_fails_on_stock', _on_stock(method))
 
     def setUp(self):
+        self.useFixture(
+            fixtures.MockPatchObject(
+                nova_fixtures.CellDatabases, '_wrap_target_cell', _target_cell
+            )
+        )
         super().setUp()
         method = getattr(self, self._testMethodName)
         self.protected = not getattr(method, 'is_stock', False)
@@ -344,6 +349,12 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
 
         if self.protected:
             sweep.run(nova_context.get_admin_context())
+
+
+def _target_cell(databases, context, cell):
+    """As in production. Nova's fixture also switches a global database,
+    under a lock that deadlocks concurrent requests."""
+    return databases._real_target_cell(context, cell)
 
 
 def _busy_servers():
