@@ -9,7 +9,6 @@ from typing import Any
 from nova import exception
 from nova import rpc
 from nova.objects import base
-from nova.scheduler import rpcapi
 from nova.scheduler import utils
 from nova.scheduler.client import query
 from oslo_config import cfg
@@ -34,9 +33,9 @@ _PING_PAUSE = 30
 class QueryClient(query.SchedulerQueryClient):
     def __init__(self) -> None:
         super().__init__()
-        self._protected = rpcapi.SchedulerAPI()
-        stock = self._protected.client
-        self._protected.client = rpc.get_client(
+        self._protected = query.SchedulerQueryClient()
+        stock = self._protected.scheduler_rpcapi.client
+        self._protected.scheduler_rpcapi.client = rpc.get_client(
             stock.target(topic=presence.TOPIC),
             version_cap=stock.version_cap,
             serializer=base.NovaObjectSerializer(),

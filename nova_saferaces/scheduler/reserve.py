@@ -90,6 +90,8 @@ class Reserver:
             names = [h.host for choice in choices for h, _ in choice.options]
             if not (
                 conf.is_on('exhaustive_search')
+                # Only a first build needs its host to be mapped to a cell.
+                and not attempt.request.is_move
                 and snapshot.drop_unmapped(names)
             ):
                 return choices

@@ -65,7 +65,11 @@ class Search(base.Cloud):
             objects.HostMapping.get_by_host(self.new_context(), host).destroy()
         self.boot(host='host0')  # Now weighed worst.
 
-        self.assertEqual('host0', self.boot()[HOST])
+        server = self.boot()
+        self.assertEqual('host0', server[HOST])
+        # A move needs no mapping.
+        self.act(server, 'migrate')
+        self.assertEqual('VERIFY_RESIZE', self.settled(server)['status'])
 
     def test_a_refusal_is_logged_in_one_line_and_kept_from_the_tenant(self):
         server = self.boot(self.make_flavor(a='b'))
