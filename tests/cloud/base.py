@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 import unittest
@@ -31,6 +32,9 @@ SPECS = {
     'eventlet': lab.Spec(concurrency='eventlet', settings=_SETTINGS),
 }
 _FERNET_TOKEN = re.compile(r'gAAAAA[\w-]{50}')
+
+# It warns about its own defaults at each connection.
+logging.getLogger('oslo.messaging').setLevel(logging.ERROR)
 
 _running = {}
 _exit_stack = contextlib.ExitStack()
