@@ -117,7 +117,8 @@ def _audit(context: Any, pace: Pace) -> dict[str, int]:
     cloud = Cloud(context, CONF.saferaces.audit_grace, pace)
     report = survey.run(cloud)
     _log(report)
-    counts = report.counts()
+    # Or a partial audit would look like a clean one.
+    counts = {**report.counts(), 'unreachable-cell': len(report.gaps)}
     if CONF.saferaces.periodic_audit == 'repair':
         for each in _repair(cloud, report).outcomes:
             if each.outcome in (outcomes.DONE, outcomes.NOT_NEEDED):
