@@ -25,18 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     measured: list[results.Result] = []
     try:
         options.output.mkdir(parents=True, exist_ok=True)
-        try:
-            _run(options, measured)
-        finally:
-            # Also after a failure: a long run keeps what it has.
-            verdicts = _publish(options.output, measured)
+        _run(options, measured)
     except (LabError, OSError) as error:
         print(f'bench: {error}', file=sys.stderr)
         return 2
     except Exception:
         traceback.print_exc()
         return 2
-    return 0 if all(verdict.is_met for verdict in verdicts) else 1
+    print(_tables(measured))
+    return 0 if all(v.is_met for v in results.verdicts(measured)) else 1
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -84,23 +81,20 @@ def _run(
                     result = bench.measure(case, contender, rounds)
                     measured.append(result)
                     _progress(' | '.join(report.cells(result)))
+                    # At once, so that a run that fails keeps what it has.
+                    _save(options.output, measured)
 
 
-def _publish(
-    directory: pathlib.Path,
-    measured: Sequence[results.Result],
-) -> list[results.Verdict]:
-    verdicts = results.verdicts(measured)
-    if measured:
-        text = '\n\n'.join(
-            [report.results_table(measured), report.verdicts_table(verdicts)]
-        )
-        print(text)
-        (directory / 'results.md').write_text(text + '\n')
-        document = report.as_json(measured, verdicts)
-        (directory / 'results.json').write_text(document + '\n')
-        plot.draw(measured, directory / 'performance.svg')
-    return verdicts
+def _save(directory: pathlib.Path, measured: Sequence[results.Result]) -> None:
+    (directory / 'results.md').write_text(_tables(measured) + '\n')
+    document = report.as_json(measured, results.verdicts(measured))
+    (directory / 'results.json').write_text(document + '\n')
+    plot.draw(measured, directory / 'performance.svg')
+
+
+def _tables(measured: Sequence[results.Result]) -> str:
+    verdicts = report.verdicts_table(results.verdicts(measured))
+    return f'{report.results_table(measured)}\n\n{verdicts}'
 
 
 def _progress(line: str) -> None:

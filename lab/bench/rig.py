@@ -86,7 +86,10 @@ class Rig:
         self._wait_until_idle()
 
     def measure(self, name: str, contender: str, rounds: int) -> Result:
-        """A case without tracking leaves it off."""
+        """Ctrl-C ends a case with the rounds that it has.
+
+        A case without tracking leaves it off.
+        """
         case = plan.CASES[name]
         scheduler = SCHEDULERS.get(contender)
         if scheduler and not case.tracking:
@@ -99,7 +102,12 @@ class Rig:
         busy, sizes = 0.0, []
         before = self._meter.totals(scheduler)
         for _ in range(rounds):
-            own, whole = self._round(case, send)
+            try:
+                own, whole = self._round(case, send)
+            except KeyboardInterrupt:
+                if not times:
+                    raise
+                break
             times += own
             busy += whole
             if scheduler:
