@@ -11,7 +11,6 @@ import dataclasses
 import datetime
 from typing import Any, NamedTuple
 
-from nova import objects
 from nova.db.api import models as api_models
 import sqlalchemy as sa
 
@@ -59,7 +58,7 @@ class Row(NamedTuple):
 
     @property
     def is_buried(self) -> bool:
-        return self.cell == objects.CellMapping.CELL0_UUID
+        return self.cell == servers.CELL0
 
     @property
     def open_moves(self) -> list[Move]:

@@ -12,7 +12,6 @@ from nova import exception
 from nova import objects
 from nova import servicegroup
 from nova.compute import utils as compute_utils
-from nova.objects import cell_mapping
 import sqlalchemy as sa
 
 from nova_saferaces.audit import journal
@@ -23,9 +22,8 @@ from nova_saferaces.audit.cloud import Cloud
 from nova_saferaces.audit.findings import Finding
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import servers
+from nova_saferaces.claims.servers import CELL0
 from nova_saferaces.db import engine
-
-CELL0 = cell_mapping.CellMapping.CELL0_UUID
 
 # Until these are over, no host has touched the guest.
 _EARLY_TASKS = ('migrating', 'rebuilding', 'resize_prep', 'unshelving')

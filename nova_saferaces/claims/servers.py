@@ -14,9 +14,12 @@ from nova import objects
 from nova.db.api import models as api_models
 from nova.db.main import api as cell_db
 from nova.db.main import models as cell_models
+from nova.objects import cell_mapping
 import sqlalchemy as sa
 
 from nova_saferaces.db import engine
+
+CELL0 = cell_mapping.CellMapping.CELL0_UUID
 
 _CELLS = api_models.CellMapping.__table__
 _MAPPINGS = api_models.InstanceMapping.__table__
@@ -104,7 +107,7 @@ class Server:
 
     @property
     def is_buried(self) -> bool:
-        return self.cell_uuid == objects.CellMapping.CELL0_UUID
+        return self.cell_uuid == CELL0
 
     @property
     def epoch(self) -> str | None:
