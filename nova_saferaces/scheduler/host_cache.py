@@ -174,6 +174,13 @@ class CellCache:
         )
         state._update_from_compute_node(compute)
         state._plain_weights = []
+        state._platform = repr(
+            (
+                state.hypervisor_version,
+                state.cpu_info,
+                state.supported_instances,
+            )
+        )
         return state
 
     def forget_unused_since(self, when: float) -> None:

@@ -45,6 +45,8 @@ class HostState(host_manager.HostState):
     pci_stats: Any
     #: Equal for hosts that are in the same aggregates.
     _aggregates_key: Any = None
+    #: Equal for hosts that can run the same images.
+    _platform: Any = None
     #: What `ranking` has worked out since the host last changed.
     _passed: Any = None
     _weights: Any = None

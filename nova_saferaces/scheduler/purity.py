@@ -111,14 +111,6 @@ def _by_heartbeat(spec: Any) -> Key:
     return key
 
 
-def _platform(host: Any) -> Hashable:
-    return (
-        host.hypervisor_version,
-        host.cpu_info,
-        tuple(map(tuple, host.supported_instances or ())),
-    )
-
-
 def _has_threads(host: Any) -> Hashable:
     return host.numa_topology.has_threads if host.numa_topology else None
 
@@ -139,7 +131,7 @@ _KEYS: dict[str, Callable[[Any], Key]] = {
     'ComputeCapabilitiesFilter': _idle_without(_asks_for_capabilities),
     'ComputeFilter': _by_heartbeat,
     'DifferentHostFilter': _HINTS,
-    'ImagePropertiesFilter': _always(_platform),
+    'ImagePropertiesFilter': _always(operator.attrgetter('_platform')),
     'IoOpsFilter': _EACH_HOST,
     'IsolatedHostsFilter': _EACH_HOST,
     'JsonFilter': _HINTS,
