@@ -21,6 +21,7 @@ from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import commit
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import snapshot as snapshots
+from nova_saferaces.scheduler import turns
 
 CONF = cfg.CONF
 
@@ -40,6 +41,7 @@ class Reserver:
     def __init__(self, manager: Any) -> None:
         self._manager = manager
         self._choosing = threading.Lock()
+        self._workers = turns.AmongWorkers()
 
     def reserve(
         self,
@@ -101,8 +103,13 @@ class Reserver:
         # Choosing is CPU-bound, so taking turns costs a worker nothing and
         # saves its requests from all picking the same host.
         has_turn = _is_small(snapshot) and self._take_turn(snapshot.is_pure)
+        # Other workers could use other cores, and wait only for a brief one.
+        is_brief = has_turn and snapshot.is_pure and len(snapshot.placing) == 1
         try:
-            yield
+            with (
+                self._workers.turn() if is_brief else contextlib.nullcontext()
+            ):
+                yield
         finally:
             if has_turn:
                 self._choosing.release()
