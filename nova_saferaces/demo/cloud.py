@@ -19,6 +19,7 @@ from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures
 from placement import deploy
 
+from nova_saferaces.demo import cells
 from nova_saferaces.demo import gateway
 from nova_saferaces.probes import cloud as cloud_api
 
@@ -52,6 +53,7 @@ class InProcessCloud(fixtures.Fixture):
         for name in PROXY_VARIABLES:
             self.useFixture(fixtures.EnvironmentVariable(name))
             self.useFixture(fixtures.EnvironmentVariable(name.upper()))
+        self.useFixture(cells.targeted_as_in_production())
         # Nova's fixtures expect to belong to one of its test cases.
         self._case = _Case()
         self.addCleanup(self._case.doCleanups)

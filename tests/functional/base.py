@@ -25,6 +25,7 @@ from nova_saferaces import conf
 from nova_saferaces import fixture
 from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
+from nova_saferaces.demo import cells
 from tests.functional import faults
 from tests.functional import interleave
 
@@ -73,11 +74,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
                 setattr(cls, f'{name}_fails_on_stock', _on_stock(method))
 
     def setUp(self):
-        self.useFixture(
-            fixtures.MockPatchObject(
-                nova_fixtures.CellDatabases, '_wrap_target_cell', _target_cell
-            )
-        )
+        self.useFixture(cells.targeted_as_in_production())
         super().setUp()
         method = getattr(self, self._testMethodName)
         self.protected = not getattr(method, 'is_stock', False)
@@ -349,12 +346,6 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
 
         if self.protected:
             sweep.run(nova_context.get_admin_context())
-
-
-def _target_cell(databases, context, cell):
-    """As in production. Nova's fixture also switches a global database,
-    under a lock that deadlocks concurrent requests."""
-    return databases._real_target_cell(context, cell)
 
 
 def _busy_servers():
