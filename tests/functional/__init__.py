@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import unittest
 
 # Nova's fixtures make so many objects that collecting takes much of a run.
 gc.set_threshold(50000, 20, 20)
@@ -12,3 +13,7 @@ os.environ.setdefault(
 
 # Picks eventlet or native threads, which must precede all other imports.
 import nova.tests.functional  # noqa: E402, F401
+
+long_form_only = unittest.skipUnless(
+    os.environ.get('FUNCTIONAL_TESTS') == 'long', 'runs in functional-long'
+)

@@ -20,6 +20,7 @@ from nova_saferaces.probes import ledger
 from nova_saferaces.probes import runner
 from nova_saferaces.probes import tenant
 from nova_saferaces.probes.races import quota
+from tests import functional
 
 ADD_HOST = (objects.Aggregate, 'add_host')
 DELETE_HOST = (objects.Aggregate, 'delete_host')
@@ -96,6 +97,7 @@ class CloudTestCase(testtools.TestCase):
         return {result.probe: result.detail for result in results}
 
 
+@functional.long_form_only
 class StockTest(CloudTestCase):
     def meet(self, calls, *methods):
         return forcing.Meet(calls, *methods, patience=50)
@@ -138,6 +140,7 @@ class StockTest(CloudTestCase):
         self.assertIn('1 NoValidHost', seen['beyond-limit'])
 
 
+@functional.long_form_only
 class ProtectedTest(CloudTestCase):
     """The demo's test covers add-hosts, multi-create and mixed-burst."""
 

@@ -9,6 +9,7 @@ from nova.compute import manager as compute_manager
 from nova.virt import hardware
 
 from nova_saferaces.db import journal
+from tests import functional
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -111,6 +112,7 @@ class ExactFill(BurstTestCase):
     def test_three_hosts(self):
         self.assert_filled_with_two_conflicts_a_host()
 
+    @functional.long_form_only
     def test_ten_hosts(self):
         for number in range(3, 10):
             self._start_compute(f'host{number}')
