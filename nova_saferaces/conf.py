@@ -173,7 +173,7 @@ SETTINGS = [
         default=5,
         min=0,
         max=60,
-        help="Seconds for which placement's candidates serve further "
+        help="Seconds after placement's answer for which it serves further "
         'requests of the same shape, on clouds where 50 or more hosts match. '
         'A host that has just gained room or a trait may be overlooked for '
         'that long. 0 turns reuse off. Needs verify_aggregates and '

@@ -130,6 +130,9 @@ class ProbeCommandTest(test_probes.CloudTestCase):
         self.stop_during((fake.FakeDriver, 'spawn'), signal.SIGTERM, 'quota')
 
     def test_sigint_while_a_host_is_disabled_cleans_up(self):
+        # A shell's background jobs ignore SIGINT, and would pass that on.
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, inherited)
         self.stop_during(test_probes.ADD_HOST, signal.SIGINT, 'two-zones')
 
     def test_what_cannot_be_removed_is_named_and_the_rest_still_goes(self):
