@@ -41,6 +41,18 @@ class Sweeper:
         run(context)
 
 
+class TicksQuietly:
+    """For a manager that sweeps, and so is bound to tick while it stops.
+
+    Nova then returns no interval, which oslo.service logs with a traceback.
+    """
+
+    def periodic_tasks(self, *args: Any, **kwargs: Any) -> float:
+        manager: Any = super()
+        interval = manager.periodic_tasks(*args, **kwargs)
+        return Sweeper.TICK if interval is None else interval
+
+
 def run(context: Any) -> None:
     """Sweep once, unless another worker is at it."""
     schema.ensure()

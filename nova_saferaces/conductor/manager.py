@@ -28,7 +28,7 @@ class ComputeTaskManager(builds.Builds, reschedules.Reschedules, moves.Moves):
         self.compute_rpcapi = dispatch.ComputeAPI()
 
 
-class ConductorManager(manager.ConductorManager):
+class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
     compute_task_mgr: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -21,7 +21,7 @@ from nova_saferaces.audit import periodic
 from nova_saferaces.scheduler import topic
 
 
-class SchedulerManager(manager.SchedulerManager):
+class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
     def __init__(
         self,
         driver_class: type,

@@ -130,6 +130,12 @@ class Starting(LoadingTestCase):
         # The second builds on the first.
         self.assertIn('Off: private_snapshots, cache_hosts.', scheduler)
 
+    def test_a_periodic_tick_during_shutdown_still_gives_an_interval(self):
+        for each in (self.conductor, *self.schedulers):
+            if hasattr(each.manager, '_shutdown_in_progress'):
+                each.manager.set_shutdown_in_progress()
+            self.assertGreaterEqual(each.periodic_tasks(), 0)
+
     def test_with_every_switch_off_a_server_is_still_built(self):
         switches = [s.name for of in conf.SWITCHES.values() for s in of]
         self.options(**dict.fromkeys(switches, False))
