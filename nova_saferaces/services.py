@@ -8,6 +8,7 @@ differs gets a message and not a traceback.
 from __future__ import annotations
 
 from importlib import metadata
+import sys
 from typing import Any, NoReturn
 
 from oslo_config import cfg
@@ -22,6 +23,9 @@ from nova_saferaces import seams
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
+
+# For any other status, gunicorn would start new workers for ever.
+_GUNICORN_BOOT_ERROR = 3
 
 
 class Refusal(SystemExit):
@@ -78,7 +82,13 @@ def install_api(patch: plugin.Patch) -> None:
     stock_init = getattr(router.__init__, 'stock', router.__init__)
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        _protect_api(patch)
+        try:
+            _protect_api(patch)
+        except Refusal as refusal:
+            if 'gunicorn.arbiter' not in sys.modules:
+                raise
+            print(refusal, file=sys.stderr)
+            sys.exit(_GUNICORN_BOOT_ERROR)
         stock_init(self, *args, **kwargs)
 
     init.stock = stock_init  # type: ignore[attr-defined]
