@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+import threading
 import time
 from typing import Any
 
@@ -16,6 +17,8 @@ _COMMIT_LAG = 2
 _MOMENT = 0.1
 # A moving server keeps these until its destination has made its own claim.
 _AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
+
+_settling = threading.Lock()
 
 
 class InFlight:
@@ -119,9 +122,18 @@ def retire_finished(
         else:
             settled.append(entry)
     if tidy:
-        journal.set_state(settled, journal.SETTLED)
+        _settle(settled)
         journal.set_state(buried, journal.ABANDONED)
     return flying
+
+
+def _settle(entries: Iterable[journal.Entry]) -> None:
+    # The requests of a burst all find the same ones. Any left are found again.
+    if _settling.acquire(blocking=False):
+        try:
+            journal.set_state(entries, journal.SETTLED)
+        finally:
+            _settling.release()
 
 
 def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:

@@ -64,7 +64,7 @@ def read_together(reads: Callable[[], T]) -> T:
 
 @_retry
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
-    with api_db.context_manager.reader.connection.using(_Scope()) as conn:
+    with api_db.get_engine().connect() as conn:
         return work(conn)
 
 

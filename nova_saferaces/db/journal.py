@@ -165,8 +165,15 @@ def confirm(entries: Iterable[Entry], held: Sequence[leases.Lease]) -> None:
 
 
 def set_state(entries: Iterable[Entry], state: str) -> None:
-    for match in _matches(entries):
-        engine.change(_UPDATE, state=state, **match)
+    # In one order, so that two callers cannot deadlock.
+    matches = _matches(sorted(entries, key=lambda entry: entry.id))
+
+    def update(conn: sa.engine.Connection) -> None:
+        for match in matches:
+            conn.execute(_UPDATE, {**match, 'state': state})
+
+    if matches:
+        engine.write(update)
 
 
 def mark_swept(entries: Iterable[Entry]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-import types
 from typing import Any
 
 from nova import exception
@@ -19,7 +18,7 @@ from nova_saferaces.claims import servers
 from nova_saferaces.db import schema
 from nova_saferaces.explain import sieve
 from nova_saferaces.scheduler import attempt as attempts
-from nova_saferaces.scheduler import driver
+from nova_saferaces.scheduler import observe
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
 from nova_saferaces.status import near_misses
@@ -61,7 +60,6 @@ class Replay:
         attempt = attempts.Attempt(
             requests.Request(context, spec, [spec.instance_uuid]),
             alternates=0,
-            has_notified=True,
             is_dry_run=True,
         )
         with self._hosts.current_view():
@@ -112,10 +110,8 @@ class Replay:
         request = attempt.request
         (uuid,) = request.instance_uuids
         standing = recall.Standing(servers.Server(uuid), allocations.Holding())
-        observer = driver.Driver(
-            types.SimpleNamespace(host_manager=self._hosts)
-        )
-        snapshot = observer._observe(attempt, {uuid: standing})
+        observer = observe.Observer(self._hosts)
+        snapshot = observer.observe(attempt, {uuid: standing})
         group = requests.field(request.spec, 'instance_group')
         if group and not snapshot.members:
             # With check_groups off, the conductor would look them up.

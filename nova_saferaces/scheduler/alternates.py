@@ -41,12 +41,17 @@ def deal(
         collections.defaultdict(collections.deque)
     )
     enough = len(choices) * (count + 1)
+    short = {choice.host.cell_uuid for choice in choices}
     for host in ranked:
-        deck = decks[host.cell_uuid]
-        if len(deck) < enough and (spread or host.uuid not in chosen):
+        if host.cell_uuid in short and (spread or host.uuid not in chosen):
+            deck = decks[host.cell_uuid]
             candidate = room.first_fit(host.allocation_candidates)
             if candidate:
                 deck.append((host, candidate))
+            if len(deck) == enough:
+                short.remove(host.cell_uuid)
+        if not short:
+            break
     # All first alternates are dealt before any second one.
     for _ in range(count):
         for choice in choices:

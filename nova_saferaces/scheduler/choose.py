@@ -10,11 +10,13 @@ import uuid
 from nova_saferaces.claims import demand
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import alternates
+from nova_saferaces.scheduler import filtering
 from nova_saferaces.scheduler import outcomes
-from nova_saferaces.scheduler import ranking
 from nova_saferaces.scheduler import snapshot
+from nova_saferaces.scheduler import weighing
 
 
+@weighing.in_rounds()
 def choose(
     manager: Any,
     draft: snapshot.Draft,
@@ -59,7 +61,7 @@ def _rank(
     manager: Any, spec: Any, hosts: list[Any], index: int, instance_uuid: str
 ) -> list[Any]:
     _speak_for(spec, instance_uuid)
-    ranking.take_culprit()
+    filtering.take_culprit()
     return list(manager._get_sorted_hosts(spec, hosts, index))
 
 
@@ -94,6 +96,6 @@ def _cause(ranked: Sequence[Any], draft: snapshot.Draft) -> str:
     if not draft.hosts:
         return "none of placement's candidates is a usable host with room"
     culprit = (
-        ranking.take_culprit() or 'the forced, requested or ignored hosts'
+        filtering.take_culprit() or 'the forced, requested or ignored hosts'
     )
     return f'{culprit} removed the last of {len(draft.hosts)} hosts'

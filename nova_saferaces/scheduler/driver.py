@@ -11,20 +11,18 @@ from oslo_config import cfg
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
-from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
-from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.scheduler import adopt
 from nova_saferaces.scheduler import attempt as attempts
-from nova_saferaces.scheduler import candidates
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import observe
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
 from nova_saferaces.scheduler import reserve
@@ -34,7 +32,6 @@ from nova_saferaces.scheduler import snapshot as snapshots
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
-_NOT_ENOUGH_HOSTS = 'There are not enough hosts available.'
 _STALE = (
     outcomes.StartOver,
     leases.Lost,
@@ -51,7 +48,7 @@ class Driver:
     def __init__(self, manager: Any) -> None:
         self.manager = manager
         self.host_manager = manager.host_manager
-        self._recent = reuse.Recent()
+        self._observer = observe.Observer(manager.host_manager)
         self._reserver = reserve.Reserver(manager)
 
     def select_destinations(
@@ -83,7 +80,9 @@ class Driver:
         }
         if unplaced:
             with metrics.phase('observe'):
-                snapshot = self._observe(attempt, unplaced)
+                snapshot = self._observer.observe(attempt, unplaced)
+            if snapshot.candidates.summaries:
+                self._notify_start(attempt, snapshot.spec)
             with metrics.phase('decide'):
                 entries = self._decide(attempt, unplaced, snapshot)
             with metrics.phase('commit'):
@@ -130,69 +129,6 @@ class Driver:
         if untold:
             commit.confirm(attempt, untold)
         return {standing.server.uuid: standing for standing in standings}
-
-    # Observe: reads only. Claims in flight first, so that none is missed.
-
-    def _observe(
-        self, attempt: attempts.Attempt, unplaced: commit.Standings
-    ) -> snapshots.Snapshot:
-        context = attempt.request.context
-        spec = attempt.request.spec.obj_clone()
-        group = groups.group_of(spec)
-        max_age = 0 if attempt.number else reuse.window(len(unplaced))
-        in_flight = members = None
-        if group or conf.is_on('count_claims_in_flight'):
-            cells = self.host_manager._cells_for(spec)
-            in_flight = inflight.InFlight(
-                context,
-                self._recent.look_back(),
-                tidy=not attempt.is_dry_run,
-                # A group's members count in every cell.
-                cells=None if group else cells,
-            )
-        if group and in_flight:
-            members = groups.Members(
-                context, group, unplaced, in_flight.entries, attempt.suspects
-            )
-            if members.policy == groups.AFFINITY and not members.are_all_found:
-                raise outcomes.Refusal(
-                    "a group member's cell did not answer", _NOT_ENOUGH_HOSTS
-                )
-        with self.host_manager.current_view() as aggregates:
-            queries = candidates.queries_for(
-                context, spec, self.host_manager, attempt.limit
-            )
-            offered, is_reused = self._recent.get(
-                queries,
-                aggregates,
-                max_age,
-                lambda: candidates.Candidates(
-                    context, queries, in_flight.accounted if in_flight else ()
-                ),
-            )
-            hosts: dict[str, Any] = {}
-            if offered.summaries:
-                self._notify_start(attempt, spec)
-                states = self.host_manager.get_host_states_by_uuids(
-                    context.elevated(), list(offered.summaries), spec
-                )
-                hosts = {state.uuid: state for state in states if state.uuid}
-        if attempt.request.ignore_hosts:
-            # The source of an earlier evacuation destroys its copy on return.
-            for standing in unplaced.values():
-                for provider in standing.held.amounts:
-                    hosts.pop(provider, None)
-        return snapshots.Snapshot(
-            spec=spec,
-            candidates=offered,
-            is_reused=is_reused,
-            hosts=hosts,
-            is_pure=self.host_manager.is_pure,
-            in_flight=in_flight,
-            members=members,
-            placing=unplaced.keys(),
-            shunned=attempt.shunned,
-        )
 
     # Decide: writes only the journal, so it can be taken back at no cost.
 
@@ -243,7 +179,7 @@ class Driver:
                 return outcomes.StartOver('other claims are still landing')
         if not snapshot.candidates.summaries:
             return outcomes.Refusal('placement offered no candidates', '')
-        return outcomes.Refusal(str(no_hosts), _NOT_ENOUGH_HOSTS)
+        return outcomes.Refusal(str(no_hosts), outcomes.NOT_ENOUGH_HOSTS)
 
     # Answer: the same for every copy of the request.
 

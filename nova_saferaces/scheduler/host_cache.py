@@ -119,8 +119,8 @@ class CellCache:
 
     def current(
         self, cell_context: Any, node_uuids: Collection[str] | None
-    ) -> list[tuple[Any, Any]]:
-        """Each node's state and service, which are not to be changed."""
+    ) -> dict[str, Any]:
+        """Each node's state, with its service. They are not to be changed."""
         index, nodes, services = servers.in_cell(
             cell_context, lambda conn: self._read(conn, node_uuids)
         )
@@ -130,14 +130,19 @@ class CellCache:
             if not isinstance(node.value, host_state.HostState):
                 node.value = self._build_state(cell_context, node.value)
                 self._nodes[node_uuid] = node
-        states = []
+        states = {}
         for node_uuid, _, service_id, _ in index:
             if service_id not in services:
                 LOG.warning('Compute node %s has no service', node_uuid)
             elif node_uuid in nodes:
                 node, service = nodes[node_uuid], services[service_id]
                 node.used = service.used = now
-                states.append((node.value, service.value))
+                state = node.value
+                if state.service is not service.value:
+                    state = host_state.private_copy(state)
+                    state.service = service.value
+                    node.value = state
+                states[node_uuid] = state
         return states
 
     def _read(
@@ -173,6 +178,7 @@ class CellCache:
             compute.host, compute.hypervisor_hostname, self._cell_uuid
         )
         state._update_from_compute_node(compute)
+        state.service = None
         state._plain_weights = []
         state._platform = repr(
             (
@@ -193,9 +199,9 @@ class _Reading:
 
     def __init__(self) -> None:
         self._turn = threading.Lock()
-        self._last: tuple[float, list[Any]] | None = None
+        self._last: tuple[float, dict[str, Any]] | None = None
 
-    def share(self, read: Callable[[], list[Any]]) -> list[Any]:
+    def share(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         came = time.monotonic()
         if not self._turn.acquire(timeout=_PATIENCE):
             return read()
@@ -220,31 +226,24 @@ class HostCache:
         context: Any,
         cells: Collection[Any],
         node_uuids: Collection[str] | None,
-    ) -> list[Any]:
-        """Private copies, without aggregates or instances."""
+    ) -> dict[str, Any]:
+        """By node UUID, without aggregates or instances. All are shared."""
         wanted = (
             frozenset(cell.uuid for cell in cells),
             None if node_uuids is None else frozenset(node_uuids),
         )
         reading = self._readings.setdefault(wanted, _Reading())
-        states = []
-        for shared, service in reading.share(
-            lambda: self._read(context, cells, node_uuids)
-        ):
-            state = host_state.private_copy(shared)
-            state.service = service
-            states.append(state)
-        return states
+        return reading.share(lambda: self._read(context, cells, node_uuids))
 
     def _read(
         self,
         context: Any,
         cells: Collection[Any],
         node_uuids: Collection[str] | None,
-    ) -> list[Any]:
+    ) -> dict[str, Any]:
         """As in Nova, a cell that does not answer has no hosts."""
 
-        def read(cell_context: Any) -> list[Any]:
+        def read(cell_context: Any) -> dict[str, Any]:
             uuid = cell_context.cell_uuid
             cache = self._cells.setdefault(uuid, CellCache(uuid))
             return cache.current(cell_context, node_uuids)
@@ -252,12 +251,12 @@ class HostCache:
         answers = nova_context.scatter_gather_cells(
             context, cells, nova_context.CELL_TIMEOUT, read
         )
-        states = []
+        states = {}
         for cell_uuid, answer in answers.items():
             if nova_context.is_cell_failure_sentinel(answer):
                 LOG.warning('Cell %s gave no compute nodes', cell_uuid)
             else:
-                states += answer
+                states.update(answer)
         self._evict()
         return states
 

@@ -17,11 +17,13 @@ from nova_saferaces import conf
 from nova_saferaces.claims.request import field
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler import aggregates
+from nova_saferaces.scheduler import filtering
 from nova_saferaces.scheduler import host_cache
 from nova_saferaces.scheduler import host_state
+from nova_saferaces.scheduler import hosts
 from nova_saferaces.scheduler import instances
 from nova_saferaces.scheduler import purity
-from nova_saferaces.scheduler import ranking
+from nova_saferaces.scheduler import weighing
 
 _CELLS = models.CellMapping.__table__
 _ALL_CELLS = sa.select(_CELLS).order_by(_CELLS.c.id)
@@ -48,8 +50,8 @@ class HostManager(host_manager.HostManager):
         self._cell_rows: list[Any] | None = None
         self._started = False
         super().__init__()
-        self.filter_handler = ranking.FilterHandler()
-        self.weight_handler = ranking.WeightHandler()
+        self.filter_handler = filtering.FilterHandler()
+        self.weight_handler = weighing.WeightHandler()
 
     def start(self) -> None:
         """Fill the caches. Runs in each worker, after it has forked."""
@@ -76,17 +78,39 @@ class HostManager(host_manager.HostManager):
         if hasattr(self._pinned, 'view'):
             yield self._pinned.view
             return
-        if conf.is_on('exhaustive_search'):
-            self._follow_cells()
-        view = None
-        if conf.is_on('verify_aggregates'):
-            view = self._watcher.current()
-            self._publish(view)
+        view = self._check_view()
         self._pinned.view = view
         try:
             yield view
         finally:
             del self._pinned.view
+
+    def _check_view(self) -> aggregates.View | None:
+        follows = conf.is_on('exhaustive_search')
+        verifies = conf.is_on('verify_aggregates')
+        cell_rows, view = engine.read_together(
+            lambda: (
+                engine.rows(_ALL_CELLS) if follows else self._cell_rows,
+                self._watcher.current() if verifies else None,
+            )
+        )
+        if cell_rows != self._cell_rows:
+            self.refresh_cells_caches()
+            self._cell_rows = cell_rows
+        if view:
+            self._publish(view)
+        return view
+
+    def read_hosts(
+        self, context: Any, compute_uuids: Collection[str], spec: Any
+    ) -> hosts.Hosts:
+        with self.current_view() as view:
+            if view and self._settle_shortcuts():
+                states, lists = self._read_cache(context, compute_uuids, spec)
+                return hosts.SharedHosts(states, view, lists)
+            return hosts.Hosts(
+                self.get_host_states_by_uuids(context, compute_uuids, spec)
+            )
 
     def get_host_states_by_uuids(
         self,
@@ -94,20 +118,14 @@ class HostManager(host_manager.HostManager):
         compute_uuids: Collection[str] | None,
         spec_obj: Any,
     ) -> Any:
-        uses_cache = self._uses_cache()
-        shortcuts = uses_cache and self.is_pure
-        self.filter_handler.shortcuts = shortcuts
-        self.weight_handler.shortcuts = shortcuts
+        shortcuts = self._settle_shortcuts()
         with self.current_view() as view:
-            if not uses_cache:
+            if not self._uses_cache():
                 return super().get_host_states_by_uuids(
                     context, compute_uuids, spec_obj
                 )
-            cells = self._cells_for(spec_obj)
-            states = self._cache.host_states(context, cells, compute_uuids)
-            lists = instances.InstanceLists(
-                context, cells, states, self._reported_instances
-            )
+            shared, lists = self._read_cache(context, compute_uuids, spec_obj)
+            states = list(map(host_state.private_copy, shared.values()))
             copies = host_state.Copies()
             for state in states:
                 state.aggregates = self._get_aggregates_info(state.host)
@@ -119,26 +137,33 @@ class HostManager(host_manager.HostManager):
                     host_state.isolate(state, copies)
             return iter(states)
 
+    def _read_cache(
+        self, context: Any, compute_uuids: Collection[str] | None, spec: Any
+    ) -> tuple[dict[str, Any], instances.InstanceLists]:
+        cells = self.cells_for(spec)
+        states = self._cache.host_states(context, cells, compute_uuids)
+        return states, instances.InstanceLists(
+            context, cells, states.values(), self._reported_instances
+        )
+
+    def _settle_shortcuts(self) -> bool:
+        shortcuts = self._uses_cache() and self.is_pure
+        self.filter_handler.shortcuts = shortcuts
+        self.weight_handler.shortcuts = shortcuts
+        return shortcuts
+
     def _uses_cache(self) -> bool:
         return conf.is_on('cache_hosts') and all(
             getattr(type(self), name) is getattr(HostManager, name)
             for name in _BYPASSED_BY_CACHE
         )
 
-    # Cells
-
-    def _cells_for(self, spec: Any) -> list[Any]:
+    def cells_for(self, spec: Any) -> list[Any]:
         destination = field(spec, 'requested_destination')
         cell = field(destination, 'cell')
         if cell and not destination.allow_cross_cell_move:
             return [cell]
         return list(self.enabled_cells)
-
-    def _follow_cells(self) -> None:
-        rows = engine.rows(_ALL_CELLS)
-        if rows != self._cell_rows:
-            self.refresh_cells_caches()
-            self._cell_rows = rows
 
     # Aggregates
 

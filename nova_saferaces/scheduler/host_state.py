@@ -47,7 +47,7 @@ class HostState(host_manager.HostState):
     _aggregates_key: Any = None
     #: Equal for hosts that can run the same images.
     _platform: Any = None
-    #: What `ranking` has worked out since the host last changed.
+    #: What was worked out for it since the host last changed.
     _passed: Any = None
     _weights: Any = None
     _multipliers: Any = None
@@ -105,7 +105,7 @@ def isolate(state: Any, copies: Copies) -> None:
 
 
 def is_ranked(state: Any) -> bool:
-    """Whether `ranking` has weighed it, and it has not changed since."""
+    """Whether it has been weighed, and has not changed since."""
     return type(state) is HostState and state._weights is not None
 
 

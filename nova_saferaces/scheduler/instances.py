@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 import contextlib
 import copy
 import functools
@@ -23,18 +23,22 @@ class InstanceLists:
         self,
         context: Any,
         cells: Iterable[Any],
-        states: Iterable[Any],
+        states: Collection[Any],
         tracked: Callable[[str], Mapping[str, Any] | None],
     ) -> None:
         """`tracked` gives what a compute host last reported, if anything."""
         self._context = context
         self._cells = {cell.uuid: cell for cell in cells}
-        self._cell_of = {state.host: state.cell_uuid for state in states}
+        self._states = states
         self._tracked = tracked
         self._read: dict[Any, tuple[Any, Mapping[str, list[str]]]] = {}
 
     def __deepcopy__(self, memo: Any) -> InstanceLists:
         return self  # A filter may copy a HostState, which refers to us.
+
+    @functools.cached_property
+    def _cell_of(self) -> dict[str, str]:
+        return {state.host: state.cell_uuid for state in self._states}
 
     def of(self, host: str, only: frozenset[str] | None) -> dict[str, Any]:
         reported = self._tracked(host)

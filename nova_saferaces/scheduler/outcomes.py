@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+NOT_ENOUGH_HOSTS = 'There are not enough hosts available.'
+
 
 class StartOver(Exception):
     """What the attempt read is out of date. Read again and retry."""

@@ -1,13 +1,15 @@
 """What each of Nova's own filters and weighers looks at.
 
 All that are listed here look only at the request and at one host, and change
-at most that host's limits and the list of its candidates.
+at most that host's limits and the list of its candidates. With any other
+class enabled, Nova's own handlers do all the work.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 import datetime
+import logging
 import operator
 from typing import Any, Optional
 
@@ -15,6 +17,7 @@ from oslo_config import cfg
 from oslo_utils import timeutils
 
 from nova_saferaces.claims.request import field
+from nova_saferaces.scheduler import host_state
 
 CONF = cfg.CONF
 
@@ -30,6 +33,29 @@ def are_pure(plugins: Iterable[Any]) -> bool:
         and type(plugin).__module__.startswith('nova.scheduler.')
         for plugin in plugins
     )
+
+
+def allows_shortcuts(hosts: Iterable[Any]) -> bool:
+    """Not when Nova is to log each step, nor for states of another class."""
+    return (
+        not logging.getLogger('nova.filters').isEnabledFor(logging.DEBUG)
+        and not logging.getLogger('nova.weights').isEnabledFor(logging.DEBUG)
+        and set(map(type, hosts)) <= {host_state.HostState}
+    )
+
+
+def ask(
+    question: Callable[[list[Any]], list[Any]], hosts: list[Any], key: Key
+) -> list[Any]:
+    """Each host's answer, from asking about one host for each key."""
+    if key is None or len(hosts) <= 1:
+        return question(hosts)
+    if key is _all_alike:
+        return question(hosts[:1]) * len(hosts)
+    keys = list(map(key, hosts))
+    samples = dict(zip(keys, hosts))
+    answers = dict(zip(samples, question(list(samples.values()))))
+    return list(map(answers.__getitem__, keys))
 
 
 def key_for(plugin: Any, spec: Any) -> Key:
@@ -48,13 +74,19 @@ def has_no_preferences(spec: Any) -> bool:
     )
 
 
-def multiplier_sources(host: Any) -> Hashable:
+def multiplier_sources() -> Key:
     """Equal for hosts on which every weigher has the same multiplier."""
-    return tuple(
-        aggregate.id
-        for aggregate in host.aggregates
-        if any(name.endswith('_multiplier') for name in aggregate.metadata)
-    )
+    matters: dict[int, bool] = {}
+
+    def key(host: Any) -> Hashable:
+        for each in host.aggregates:
+            if id(each) not in matters:
+                matters[id(each)] = any(
+                    name.endswith('_multiplier') for name in each.metadata
+                )
+        return tuple(filter(matters.__getitem__, map(id, host.aggregates)))
+
+    return key
 
 
 def servers_of_interest(spec: Any) -> frozenset[str] | None:
@@ -82,8 +114,11 @@ def _always(key: Key) -> Callable[[Any], Key]:
 
 
 def _idle_without(reason: Callable[[Any], Any]) -> Callable[[Any], Key]:
-    # `type` is the cheapest key that all hosts share.
-    return lambda spec: None if reason(spec) else type
+    return lambda spec: None if reason(spec) else _all_alike
+
+
+def _all_alike(host: Any) -> Hashable:
+    return None
 
 
 def _asks_for_capabilities(spec: Any) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import time
@@ -19,6 +20,7 @@ from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import placement
+from nova_saferaces.scheduler import background
 from nova_saferaces.scheduler import candidates as candidates_module
 
 CONF = cfg.CONF
@@ -29,6 +31,7 @@ MIN_PROVIDERS = 50
 _MAX_SERVERS = 3
 # In all the answers that a worker keeps. Each takes a few kilobytes.
 _MAX_PROVIDERS = 30000
+_READS_AT_ONCE = 3
 
 
 def window(server_count: int) -> float:
@@ -149,49 +152,72 @@ def still_match(
     Reading a provider's traits costs far less than an `in_tree` query, and
     does not grow with the cloud.
     """
-
-    @functools.cache
-    def read(provider: str, what: str) -> set[str] | None:
-        response = client.get(
-            f'/resource_providers/{provider}/{what}',
-            version=candidates.version,
-            global_request_id=context.global_id,
-        )
-        return set(response.json()[what]) if response.ok else None
-
-    client = placement.Client()
     began = time.monotonic()
     confirmed = candidates.confirmed_at
-    for candidate in chosen:
-        key = frozenset(candidate['allocations']).union(
-            *candidate['mappings'].values()
-        )
-        if confirmed.get(key, candidates.asked_at) < since:
-            if not _match(candidates, key, read):
-                return False
-            confirmed[key] = began
-    return True
-
-
-def _match(
-    candidates: candidates_module.Candidates,
-    providers: Iterable[str],
-    read: Callable[[str, str], set[str] | None],
-) -> bool:
+    doubted = {
+        providers
+        for providers in map(_providers_of, chosen)
+        if confirmed.get(providers, candidates.asked_at) < since
+    }
     summaries = candidates.summaries
+    lineages = [
+        {provider, summaries[provider]['root_provider_uuid']}
+        for provider in frozenset().union(*doubted)
+    ]
+    everyone = set().union(*lineages)
     group = candidates.queries[0]._rg_by_id.get(None)
-    for provider in providers:
-        lineage = {provider, summaries[provider]['root_provider_uuid']}
-        if any(
-            read(p, 'traits') != set(summaries[p]['traits']) for p in lineage
-        ):
+    has_aggregates = group and (group.aggregates or group.forbidden_aggregates)
+    topics = ('traits', 'aggregates') if has_aggregates else ('traits',)
+    now = _read_all(context, candidates.version, everyone, topics)
+    if any(now[p, 'traits'] != set(summaries[p]['traits']) for p in everyone):
+        return False
+    for lineage in lineages if has_aggregates else ():
+        member_of = {a for p in lineage for a in now[p, 'aggregates'] or ()}
+        if member_of & group.forbidden_aggregates:
             return False
-        if group and (group.aggregates or group.forbidden_aggregates):
-            member_of = {
-                a for p in lineage for a in read(p, 'aggregates') or ()
-            }
-            if member_of & group.forbidden_aggregates:
-                return False
-            if not all(map(member_of.intersection, group.aggregates)):
-                return False
+        if not all(map(member_of.intersection, group.aggregates)):
+            return False
+    confirmed.update(dict.fromkeys(doubted, began))
     return True
+
+
+def _providers_of(candidate: Any) -> frozenset[str]:
+    return frozenset(candidate['allocations']).union(
+        *candidate['mappings'].values()
+    )
+
+
+def _read_all(
+    context: Any,
+    version: str | None,
+    providers: Iterable[str],
+    topics: Iterable[str],
+) -> dict[tuple[str, str], set[str] | None]:
+    """Each provider's traits or aggregates; None if it is gone."""
+
+    def read(share: list[tuple[str, str]]) -> dict[Any, Any]:
+        client, found = placement.Client(), {}
+        for provider, topic in share:
+            response = client.get(
+                f'/resource_providers/{provider}/{topic}',
+                version=version,
+                global_request_id=context.global_id,
+            )
+            found[provider, topic] = (
+                set(response.json()[topic]) if response.ok else None
+            )
+        return found
+
+    wanted = list(itertools.product(providers, topics))
+    if not wanted:
+        return {}
+    own, *others = (wanted[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
+    reading = [
+        background.start(context, functools.partial(read, share))
+        for share in others
+        if share
+    ]
+    answers = read(own)
+    for each in reading:
+        answers.update(each.result())
+    return answers

@@ -18,6 +18,7 @@ from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.scheduler import candidates as candidates_module
 from nova_saferaces.scheduler import host_state
+from nova_saferaces.scheduler import hosts as hosts_module
 from nova_saferaces.scheduler import instances
 from nova_saferaces.scheduler import purity
 
@@ -48,6 +49,7 @@ class Snapshot:
     is_reused: bool
     #: By node UUID. Filters only ever see copies.
     hosts: dict[str, Any]
+    source: hosts_module.Hosts
     is_pure: bool
     in_flight: inflight.InFlight | None
     members: groups.Members | None
@@ -154,7 +156,7 @@ class Snapshot:
             if uuid in ranked:
                 hosts[uuid] = ranked[uuid]
                 continue
-            hosts[uuid] = twin = host_state.private_copy(state, offered)
+            hosts[uuid] = twin = self.source.copy(state, offered)
             if not self.is_pure:
                 host_state.isolate(twin, copies)
             for entry in on_host.get(state.host, ()):
@@ -193,13 +195,14 @@ class Snapshot:
         if self.members:
             for host, uuids in self.members.by_host.items():
                 expected[host] |= uuids
-        states = {state.host: state for state in self.hosts.values()}
         wanted = self._servers_to_list()
+        # Not through `self`: a cycle would keep every copy from being freed.
+        list_instances = self.source.instances
 
         def source(host: str, _: object) -> dict[str, Any]:
             listed = {}
             if wanted is None or wanted:
-                listed = host_state.instances_of(states[host], wanted)
+                listed = list_instances(host, wanted)
             found = {u: i for u, i in listed.items() if u not in members}
             for uuid in expected.get(host, ()):
                 found[uuid] = listed.get(uuid) or instances.expected(uuid)

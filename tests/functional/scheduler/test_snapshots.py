@@ -148,7 +148,7 @@ class MixedBurst(base.Cloud):
         self.wire.on(faults.is_search, meeting.after)
         self.wrap(
             type(self.schedulers[0].manager.host_manager),
-            'get_host_states_by_uuids',
+            'read_hosts',
             self.meeting(12).after,
         )
         self.options(candidate_reuse=0)
