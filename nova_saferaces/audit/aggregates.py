@@ -1,4 +1,4 @@
-"""Compares Nova's aggregates with placement's, and checks the zones."""
+"""Compares Nova's aggregates with placement's."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from nova_saferaces.db.tables import MIRRORS
 
 _AGGREGATES = api_models.Aggregate.__table__
 _HOSTS = api_models.AggregateHost.__table__
-_METADATA = api_models.AggregateMetadata.__table__
 
 
 class Membership(NamedTuple):
@@ -36,12 +35,12 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             # As in the scheduler, a host's name is of either case.
             nodes_of[node.host.lower()].add(node.uuid)
     known = set().union(*nodes_of.values())
-    names = dict(
-        map(
-            tuple,
-            engine.rows(sa.select(_AGGREGATES.c.uuid, _AGGREGATES.c.name)),
+    names = {
+        row.uuid: row.name
+        for row in engine.rows(
+            sa.select(_AGGREGATES.c.uuid, _AGGREGATES.c.name)
         )
-    )
+    }
     hosts = sa.select(_HOSTS.c.host).select_from(_HOSTS.join(_AGGREGATES))
     for uuid in cloud.pace.walk('Checking aggregates', list(names)):
         in_nova = {
@@ -77,29 +76,6 @@ def read_again(
 
 def is_member(aggregate: str, host: str) -> bool:
     return bool(_joining(aggregate, host))
-
-
-def hosts_in_two_zones() -> Iterator[Finding]:
-    query = (
-        sa.select(_HOSTS.c.host, _METADATA.c.value, _AGGREGATES.c.name)
-        .select_from(_HOSTS.join(_AGGREGATES).join(_METADATA))
-        .where(_METADATA.c.key == 'availability_zone', _METADATA.c.value != '')
-    )
-    by_host = collections.defaultdict(list)
-    for row in engine.rows(query):
-        by_host[row.host.lower()].append(row)
-    for rows in by_host.values():
-        if len({row.value for row in rows}) > 1:
-            yield Finding(
-                findings.TWO_ZONES,
-                rows[0].host,
-                'The host is in more than one availability zone',
-                '; '.join(
-                    sorted(f'in {r.value} by aggregate {r.name}' for r in rows)
-                ),
-                'Keep the zone that its servers asked for, and take it out of '
-                'the others with "openstack aggregate remove host"',
-            )
 
 
 def _joining(aggregate: str, host: str) -> list | None:

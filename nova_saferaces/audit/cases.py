@@ -14,14 +14,14 @@ from nova_saferaces.claims.allocations import Amounts
 from nova_saferaces.db import engine
 
 
-class Docket:
+class ServerAudit:
     def __init__(self, cloud: Cloud) -> None:
         self._cloud = cloud
         self.findings: list[Finding] = []
-        self.servers = 0
+        self.count = 0
         self.left_alone = 0
 
-    def hear_all(self, held: Mapping[str, Amounts]) -> None:
+    def run(self, held: Mapping[str, Amounts]) -> None:
         """`held` is from before this call, so Nova knows all its own in it."""
         cloud = self._cloud
         subjects = self._subjects(held)
@@ -36,7 +36,7 @@ class Docket:
                 case = Case(record, holdings)
                 if self._is_suspect(case):
                     suspects.append(case)
-            self._hear(suspects)
+            self._look_again(suspects)
 
     def _subjects(
         self, held: Mapping[str, Amounts]
@@ -47,7 +47,7 @@ class Docket:
         for page in cloud.records.live_servers():
             live.update(dict.fromkeys(page, ()))
             cloud.pace.step(f'Listing servers: {len(live)}')
-        self.servers = len(live)
+        self.count = len(live)
         others = collections.defaultdict(list)
         chunks = list(engine.chunks(c for c in held if c not in live))
         for chunk in cloud.pace.walk('Looking up consumers', chunks):
@@ -73,10 +73,10 @@ class Docket:
         found = verdicts.judge(case, cloud.topology, lambda record: None)
         if found and not cloud.is_recent(case.record.changed_at):
             return True
-        self.left_alone += bool(found or verdicts.is_busy(case.record))
+        self.left_alone += bool(found or case.record.is_busy)
         return False
 
-    def _hear(self, suspects: Sequence[Case]) -> None:
+    def _look_again(self, suspects: Sequence[Case]) -> None:
         cloud = self._cloud
         steady = [c for c in read_again(cloud, suspects) if is_old(cloud, c)]
         self.left_alone += len(suspects) - len(steady)

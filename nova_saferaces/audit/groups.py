@@ -11,7 +11,6 @@ from nova.db.api import models as api_models
 import sqlalchemy as sa
 
 from nova_saferaces.audit import findings
-from nova_saferaces.audit import verdicts
 from nova_saferaces.audit.cloud import Cloud
 from nova_saferaces.audit.findings import Finding
 from nova_saferaces.audit.records import Record
@@ -82,7 +81,7 @@ def _offence(
             row
             and row.host
             and row.vm_state not in ('soft-delete', 'shelved_offloaded')
-            and not verdicts.is_busy(record)
+            and not record.is_busy
             and not cloud.is_recent(record.changed_at)
         ):
             by_host[row.host].append(record.uuid)

@@ -31,6 +31,9 @@ _ARCHIVES = [
 
 _PAGE = 5000
 
+#: The values of vm_state that an operation passes through.
+UNSETTLED = ('building', 'deleted', 'resized')
+
 
 @dataclasses.dataclass(frozen=True)
 class Move(servers.Move):
@@ -91,6 +94,20 @@ class Record:
     @property
     def live(self) -> Row | None:
         return self.row if self.row and not self.row.is_deleted else None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether Nova may be working on it, or waits for a confirmation."""
+        row = self.live
+        return self.has_build_request or bool(
+            row
+            and (
+                self.has_twin
+                or row.task_state
+                or row.vm_state in UNSETTLED
+                or row.open_moves
+            )
+        )
 
     @property
     def situation(self) -> list[Any]:

@@ -102,9 +102,10 @@ class Repair:
         return outcomes.DONE, detail
 
     def _read_again(self, case: verdicts.Case) -> verdicts.Case:
-        for fresh in cases.read_again(self._cloud, [case]):
-            return fresh
-        raise allocations.Changed()
+        fresh = cases.read_again(self._cloud, [case])
+        if not fresh:
+            raise allocations.Changed()
+        return fresh[0]
 
     def _write_allocations(
         self, finding: Finding, lease: Any, log: journal.Writer

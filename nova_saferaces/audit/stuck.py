@@ -36,7 +36,8 @@ def give_up(cloud: Cloud, finding: Finding, log: journal.Writer) -> None:
     if record.has_twin:
         raise allocations.Refused(finding.remedy)
     if record.live and record.live.vm_state == 'building':
-        _refuse_if_a_host_is_away(cloud, finding.basis)
+        held = finding.basis.holdings[record.uuid].amounts
+        _refuse_if_a_host_is_away(cloud, record.live.cell, held)
     entry = {'kind': finding.kind, 'subject': record.uuid}
     situation, cell = record.situation, record.row and record.row.cell
 
@@ -74,12 +75,13 @@ def remove_copy(cloud: Cloud, uuid: str) -> None:
     objects.Instance.get_by_uuid(context, uuid).destroy(hard_delete=True)
 
 
-def _refuse_if_a_host_is_away(cloud: Cloud, case: Any) -> None:
+def _refuse_if_a_host_is_away(
+    cloud: Cloud, cell: str, held: allocations.Amounts
+) -> None:
     """A host builds what waits in its queue, even for a server in ERROR."""
-    topology = cloud.topology
-    context = cloud.cells.context_of(case.record.row.cell)
-    for provider in case.holdings[case.record.uuid].amounts:
-        node = topology.nodes.get(provider)
+    context = cloud.cells.context_of(cell)
+    for provider in held:
+        node = cloud.topology.nodes.get(provider)
         if not node or node.is_deleted:
             continue
         try:
@@ -118,7 +120,7 @@ def _endings(uuid: str, row: records.Row) -> list[rows.Values]:
 
 def _is_intact(row: records.Row) -> bool:
     """Whether its vm_state is still the truth."""
-    if row.vm_state in ('building', 'deleted', 'resized'):
+    if row.vm_state in records.UNSETTLED:
         return False
     if row.task_state is None or row.vm_state == 'shelved' or not row.host:
         return True

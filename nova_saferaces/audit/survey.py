@@ -9,19 +9,20 @@ from nova_saferaces.audit import cases
 from nova_saferaces.audit import findings
 from nova_saferaces.audit import groups
 from nova_saferaces.audit import topology
+from nova_saferaces.audit import zones
 from nova_saferaces.audit.cloud import Cloud
 
 
 def run(cloud: Cloud) -> findings.Report:
     providers = list(cloud.topology.providers)
     held, overused = cloud.ledger.scan(providers, cloud.pace)
-    docket = cases.Docket(cloud)
-    docket.hear_all(held)
+    servers = cases.ServerAudit(cloud)
+    servers.run(held)
     found = [
-        *docket.findings,
+        *servers.findings,
         *_usage_without_consumer(cloud, overused),
         *aggregates.differences(cloud),
-        *aggregates.hosts_in_two_zones(),
+        *zones.hosts_in_two(),
         *groups.broken(cloud),
     ]
     found.sort(
@@ -31,8 +32,8 @@ def run(cloud: Cloud) -> findings.Report:
         found,
         cloud.cells.gaps(),
         len(cloud.topology.live_nodes),
-        docket.servers,
-        docket.left_alone,
+        servers.count,
+        servers.left_alone,
     )
 
 

@@ -1,23 +1,23 @@
-"""Decides what a server and its migrations should hold. Reads nothing."""
+"""Decides what is wrong with a server's allocations. Reads nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-import functools
 import itertools
 from typing import NamedTuple
 
 from nova.compute import power_state
 
+from nova_saferaces.audit import entitlement
 from nova_saferaces.audit import findings
+from nova_saferaces.audit import wording
 from nova_saferaces.audit.findings import Finding
 from nova_saferaces.audit.ledger import Holding
-from nova_saferaces.audit.records import Move
+from nova_saferaces.audit.records import UNSETTLED
 from nova_saferaces.audit.records import Record
 from nova_saferaces.audit.records import Row
 from nova_saferaces.audit.sizes import Size
 from nova_saferaces.audit.topology import Topology
-from nova_saferaces.audit.topology import spell
 from nova_saferaces.claims.allocations import Amounts
 
 # The task states in which Nova claims, moves or frees an allocation. Others,
@@ -30,9 +30,6 @@ _CLAIMING_TASKS = (
     'shelving',
     'unshelving',
 )
-_UNSETTLED = ('building', 'deleted', 'resized')
-_CPUS = ('VCPU', 'PCPU')
-_OF_A_HOST = {*_CPUS, 'MEMORY_MB'}
 
 
 class Case(NamedTuple):
@@ -41,20 +38,6 @@ class Case(NamedTuple):
     holdings: Mapping[str, Holding]
     #: What each of those that are wrong should hold instead, once judged.
     mended: Mapping[str, Amounts] = {}
-
-
-def is_busy(record: Record) -> bool:
-    """Whether Nova may be working on it, or waits for a confirmation."""
-    row = record.live
-    return record.has_build_request or bool(
-        row
-        and (
-            record.has_twin
-            or row.task_state
-            or row.vm_state in _UNSETTLED
-            or row.open_moves
-        )
-    )
 
 
 def judge(
@@ -67,10 +50,10 @@ def judge(
 
     `is_named` means that the operator vouches for what cannot be proved.
     """
-    return _Trial(case, topology, size_of, is_named).verdict()
+    return _Judge(case, topology, size_of, is_named).verdict()
 
 
-class _Trial:
+class _Judge:
     def __init__(
         self,
         case: Case,
@@ -93,7 +76,7 @@ class _Trial:
 
     def verdict(self) -> Finding | None:
         row = self._record.live
-        if is_busy(self._record):
+        if self._record.is_busy:
             return self._of_busy(row)
         if not row:
             return self._of_gone() if self._held or self._by_moves else None
@@ -129,7 +112,7 @@ class _Trial:
             )
         if (
             row.open_moves
-            or row.vm_state in (*_UNSETTLED, 'shelved_offloaded')
+            or row.vm_state in (*UNSETTLED, 'shelved_offloaded')
             or (row.task_state or '').startswith(_CLAIMING_TASKS)
         ):
             return self._report(
@@ -167,7 +150,8 @@ class _Trial:
         ]
         # Another Nova on the same placement may have taken the server over.
         is_proved = all(
-            topology.is_on_a_node(provider) or _OF_A_HOST.isdisjoint(resources)
+            topology.is_on_a_node(provider)
+            or entitlement.OF_A_HOST.isdisjoint(resources)
             for provider, resources in held
         )
         if record.has_mapping and not (record.cell or record.row):
@@ -191,7 +175,7 @@ class _Trial:
         )
 
     def _of_hostless(self, row: Row) -> Finding | None:
-        keep = self._on_evacuated_hosts(row, self._held)
+        keep = entitlement.on_evacuated_hosts(row, self._topology, self._held)
         if keep == self._held and not self._by_moves:
             return None
         if row.vm_state == 'shelved_offloaded':
@@ -216,13 +200,15 @@ class _Trial:
                 "The server's node is not registered in Nova and placement",
                 f'Start nova-compute on {row.host}, then run repair',
             )
-        own = self._in_tree(node, self._held)
-        stray = self._on_other_hosts(row, node, self._held)
-        fits = bool(own) and self._fits(row, own)
-        if fits and not stray and not self._by_moves:
+        due = entitlement.Entitlement(
+            row, node, self._topology, lambda: self._size_of(self._record)
+        )
+        own = due.on_own_host(self._held)
+        stray = due.on_other_hosts(self._held)
+        if due.has_its_flavor(own) and not stray and not self._by_moves:
             return None
 
-        kind, problem = self._name_the_fault(row, own, bool(stray))
+        kind, problem = self._name_the_fault(due, own, bool(stray))
         if stray and _guest_may_have_left(row) and not self._is_named:
             return self._report(
                 kind,
@@ -238,8 +224,7 @@ class _Trial:
                 '[workarounds] skip_reserve_in_use_ironic_nodes on its host, '
                 'then use "nova-manage placement heal_allocations --force"',
             )
-        kept = _without(self._held, stray)
-        right = kept if fits else self._right_holding(row, node, kept)
+        right = due.corrected(self._held, self._by_moves)
         if right is None:
             return self._report(
                 kind,
@@ -251,7 +236,7 @@ class _Trial:
         return self._mend(kind, problem, self._with_moves_freed(right))
 
     def _name_the_fault(
-        self, row: Row, own: Amounts, has_stray: bool
+        self, due: entitlement.Entitlement, own: Amounts, has_stray: bool
     ) -> tuple[str, str]:
         if self._by_moves:
             return (
@@ -267,105 +252,9 @@ class _Trial:
             return findings.MISSING, 'The server holds nothing on its host'
         if has_stray:
             return findings.DOUBLED, 'The server also holds another host'
-        if _measure(own) == (2 * row.vcpus, 2 * row.memory_mb):
+        if due.has_its_flavor_twice(own):
             return findings.DOUBLED, 'The server holds its flavor twice'
         return findings.WRONG_SIZE, 'The server does not hold its own flavor'
-
-    def _right_holding(
-        self, row: Row, node: str, kept: Amounts
-    ) -> Amounts | None:
-        """What a server should hold, given that `kept` lacks its flavor."""
-        evacuated = self._on_evacuated_hosts(row, kept)
-        for move in reversed(row.moves):
-            if not (move.has_failed or move.status == 'reverted'):
-                break
-            # Finish Nova's rollback, which brings the devices back too.
-            source = self._by_moves.get(move.uuid, {})
-            own = self._in_tree(node, source)
-            if own and self._fits(row, own):
-                stray = self._on_other_hosts(row, node, source)
-                return {**evacuated, **_without(source, stray)}
-        size = self._size
-        if not size or not size.is_plain or not size.resources:
-            return None
-        if any(self._topology.root_of(p) != p for p in self._held):
-            return None
-        elsewhere = {p: held for p, held in kept.items() if p != node}
-        shared = _without(elsewhere, evacuated)
-        extras = {
-            name: amount
-            for name, amount in kept.get(node, {}).items()
-            if name not in (*_OF_A_HOST, 'DISK_GB')
-        }
-        flavor = {
-            name: amount
-            for name, amount in size.resources.items()
-            if not any(name in held for held in shared.values())
-        }
-        return {**elsewhere, node: {**extras, **flavor}}
-
-    def _fits(self, row: Row, own: Amounts) -> bool:
-        """By CPUs and memory: how disks are counted has changed over time."""
-        cpus, memory = _measure(own)
-        classes = {name for resources in own.values() for name in resources}
-        # Loading a flavor is slow, so the usual shapes are known by sight:
-        # the plain one, one with an emulator thread, and bare metal.
-        spare = (0, 1) if 'PCPU' in classes else (0,)
-        if memory == row.memory_mb and cpus - (row.vcpus or 0) in spare:
-            return True
-        if row.node in self._topology.bare_metal and not cpus and not memory:
-            return True
-        size = self._size
-        return bool(size and (cpus, memory) == _measure({'': size.resources}))
-
-    @functools.cached_property
-    def _size(self) -> Size | None:
-        return self._size_of(self._record)
-
-    def _in_tree(self, root: str, amounts: Amounts) -> Amounts:
-        return {
-            provider: resources
-            for provider, resources in amounts.items()
-            if self._topology.root_of(provider) == root
-        }
-
-    def _on_other_hosts(
-        self, row: Row, node: str, amounts: Amounts
-    ) -> Amounts:
-        """Neither on shared storage nor on a host that it is owed."""
-        root_of = self._topology.root_of
-        hosts = {
-            root_of(provider)
-            for provider, resources in amounts.items()
-            if self._topology.is_on_a_node(provider)
-            or not _OF_A_HOST.isdisjoint(resources)
-        } - {node}
-        others = {
-            p: held for p, held in amounts.items() if root_of(p) in hosts
-        }
-        return _without(others, self._on_evacuated_hosts(row, others))
-
-    def _on_evacuated_hosts(self, row: Row, amounts: Amounts) -> Amounts:
-        """Held until that host comes back and destroys its copy."""
-        moves = [
-            move
-            for move in row.moves
-            if move.kind == 'evacuation'
-            and (move.status == 'done' or move.is_open)
-        ]
-        return {
-            provider: resources
-            for provider, resources in amounts.items()
-            if any(self._is_source(move, provider) for move in moves)
-        }
-
-    def _is_source(self, move: Move, provider: str) -> bool:
-        root = self._topology.root_of(provider)
-        node = self._topology.nodes.get(root)
-        if not move.source_node:
-            return bool(node and node.host == move.source)
-        name = node.name if node else self._topology.providers[root].name
-        return name == move.source_node
 
     def _with_moves_freed(self, right: Amounts) -> dict[str, Amounts]:
         return {self._uuid: right, **{move: {} for move in self._by_moves}}
@@ -377,25 +266,15 @@ class _Trial:
         mended = {
             c: held for c, held in right.items() if held != now.get(c, {})
         }
-        remedy = ', and '.join(
-            self._step(*change) for change in mended.items()
-        )
         return Finding(
             kind,
             self._uuid,
             problem,
             self._evidence(),
-            remedy[:1].upper() + remedy[1:],
+            wording.remedy(self._uuid, self._topology, mended),
             repairable=True,
             basis=self._case._replace(mended=mended),
         )
-
-    def _step(self, consumer: str, held: Amounts) -> str:
-        if consumer != self._uuid:
-            return f'free migration {consumer}'
-        if held:
-            return f'have it hold {self._topology.describe(held)}'
-        return 'free what it holds'
 
     def _report(self, kind: str, problem: str, remedy: str) -> Finding:
         return Finding(
@@ -408,35 +287,9 @@ class _Trial:
         )
 
     def _evidence(self) -> str:
-        describe = self._topology.describe
-        record, row = self._record, self._record.row
-        facts = [_state_of(record)]
-        if record.changed_at:
-            facts.append(f'last changed {record.changed_at:%F %T} UTC')
-        facts.append(f'holds {describe(self._held)}')
-        for move in row.moves if row else ():
-            if move.uuid in self._by_moves or (row and move in row.open_moves):
-                facts.append(
-                    f'{move.kind} {move.uuid} is {move.status} and holds '
-                    f'{describe(self._by_moves.get(move.uuid, {}))}'
-                )
-        return '; '.join(facts)
-
-
-def _state_of(record: Record) -> str:
-    row = record.row
-    if row and row.is_deleted:
-        return 'deleted'
-    if row:
-        state = '/'.join(filter(None, (row.vm_state, row.task_state)))
-        place = 'in cell0' if row.is_buried else f'on {row.host or "no host"}'
-        size = spell({'VCPU': row.vcpus, 'MEMORY_MB': row.memory_mb})
-        return f'{state} {place}, with a flavor of {size}'
-    if record.has_build_request:
-        return 'a build request, in no cell'
-    if record.is_archived:
-        return 'deleted and archived'
-    return 'mapped, but in no cell' if record.has_mapping else 'in no database'
+        return wording.evidence(
+            self._record, self._topology, self._held, self._by_moves
+        )
 
 
 def _awaits_confirmation(row: Row) -> bool:
@@ -461,15 +314,3 @@ def _guest_may_have_left(row: Row) -> bool:
             lambda m: m.has_failed, row.moves[::-1]
         )
     )
-
-
-def _measure(amounts: Amounts) -> tuple[int, int]:
-    held = amounts.values()
-    return (
-        sum(resources.get(name, 0) for resources in held for name in _CPUS),
-        sum(resources.get('MEMORY_MB', 0) for resources in held),
-    )
-
-
-def _without(amounts: Amounts, some: Amounts) -> Amounts:
-    return {p: held for p, held in amounts.items() if p not in some}
