@@ -9,7 +9,7 @@ import sys
 from cliff import app
 from cliff import commandmanager
 
-from nova_saferaces.cmd import base
+from nova_saferaces.cmd import nova_conf
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         deferred_help=True,
     )
     # nova-manage takes them before the subcommand.
-    base.add_config_options(shell.parser)
+    nova_conf.add_config_options(shell.parser)
     arguments = list(sys.argv[1:] if argv is None else argv)
     # With no arguments cliff would open an interactive prompt.
     return shell.run(arguments or ['--help'])

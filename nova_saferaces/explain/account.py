@@ -9,7 +9,9 @@ from nova_saferaces import causes
 from nova_saferaces.claims import allocations
 from nova_saferaces.explain import conditions
 from nova_saferaces.explain import replay
-from nova_saferaces.explain import subject
+from nova_saferaces.explain import stored_request
+from nova_saferaces.explain.cells import Cells
+from nova_saferaces.explain.cells import Node
 
 _NEVER_STORED = 'any ports or requested host are not replayed'
 
@@ -25,9 +27,9 @@ class Row(NamedTuple):
 class Account:
     def __init__(self, context: Any, server: str, host: str | None) -> None:
         self._context = context
-        cells = subject.Cells(context)
+        cells = Cells(context)
         self._uuid = cells.server_uuid(server)
-        spec = subject.request_of(context, self._uuid)
+        spec = stored_request.read(context, self._uuid)
         self._nodes = cells.nodes()
         #: What the replay leaves out, and why.
         self.gaps = list(cells.silent.values())
@@ -39,7 +41,7 @@ class Account:
             context, self._replay.candidates
         )
         self._held = allocations.read(context, self._uuid).amounts
-        self.gaps += subject.left_out(spec, self._held)
+        self.gaps += stored_request.left_out(spec, self._held)
         self._ranks = {
             weighed.obj.uuid: rank
             for rank, weighed in enumerate(self._replay.ranked, 1)
@@ -69,7 +71,7 @@ class Account:
         for gap in self.gaps:
             yield Row('unknown', 'left out', detail=gap)
 
-    def _nodes_of(self, host: str) -> list[subject.Node]:
+    def _nodes_of(self, host: str) -> list[Node]:
         found = [
             node
             for node in self._nodes.values()
@@ -118,7 +120,7 @@ class Account:
             detail=self._replay.shares[state.uuid],
         )
 
-    def _why_out(self, node: subject.Node) -> str:
+    def _why_out(self, node: Node) -> str:
         step = next(s for s in self._replay.steps if node.uuid not in s.left)
         if step.name == replay.PLACEMENT:
             reason = self._conditions.why_not(node.uuid)

@@ -1,0 +1,39 @@
+"""Turns values into text that is safe in a terminal or a spreadsheet."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from typing import Any
+
+# What a spreadsheet would run, and what a terminal would obey.
+_FORMULA = re.compile(r'\s*[=+\-@]')
+_CONTROL = re.compile(r'[\x00-\x09\x0b-\x1f\x7f-\x9f]')
+
+
+def cell(value: Any) -> Any:
+    if isinstance(value, (int, float)):
+        return value
+    if isinstance(value, dict):
+        value = [f'{key}={cell(item)}' for key, item in value.items()]
+    if isinstance(value, (list, tuple)):
+        return ', '.join(str(cell(item)) for item in value)
+    return '' if value is None else printable(str(value))
+
+
+def wrapped(value: Any, width: int) -> Any:
+    if not isinstance(value, str):
+        return value
+    return textwrap.fill(
+        value, width, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def csv_cell(value: Any) -> Any:
+    shown = cell(value)
+    is_formula = isinstance(shown, str) and _FORMULA.match(shown)
+    return f"'{shown}" if is_formula else shown
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
