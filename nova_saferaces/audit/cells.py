@@ -37,17 +37,22 @@ class Cells:
     def _ask(
         self, query: Any, among: Collection[str] | None, failed: set[str]
     ) -> list[tuple[str, Any]]:
-        asked = set(self.mappings if among is None else among)
-        asked -= self.down | failed
-        answers = servers.ask_cells(
-            self._context,
-            lambda _, conn: conn.execute(query).all(),
-            asked,
-            cell0=True,
-            among=self.mappings.values(),
-        )
-        failed |= asked - set(answers)
-        return [(cell, row) for cell in answers for row in answers[cell]]
+        found = []
+        # One at a time. Before Nova 32 a command's green threads cannot be
+        # interrupted, so a hung cell would time out all that were with it.
+        for cell in self.mappings if among is None else among:
+            if cell in self.down or cell in failed:
+                continue
+            answers = servers.ask_cells(
+                self._context,
+                lambda _, conn: conn.execute(query).all(),
+                cell0=True,
+                among=[self.mappings[cell]],
+            )
+            if cell not in answers:
+                failed.add(cell)
+            found += [(cell, row) for row in answers.get(cell, ())]
+        return found
 
     def context_of(self, cell: str) -> Any:
         mapping = self.mappings[cell]
