@@ -12,8 +12,15 @@ from cliff import commandmanager
 from nova_saferaces.cmd import nova_conf
 
 
+class _App(app.App):
+    def initialize_app(self, argv: Sequence[str]) -> None:
+        # With no command, cliff would open an interactive prompt.
+        if not argv:
+            self.options.deferred_help = True
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    shell = app.App(
+    shell = _App(
         description='Check and maintain the nova-saferaces plugin.',
         version=metadata.version('nova-saferaces'),
         command_manager=commandmanager.CommandManager(
@@ -23,6 +30,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     # nova-manage takes them before the subcommand.
     nova_conf.add_config_options(shell.parser)
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    # With no arguments cliff would open an interactive prompt.
-    return shell.run(arguments or ['--help'])
+    return shell.run(list(sys.argv[1:] if argv is None else argv))

@@ -11,6 +11,16 @@ _FORMULA = re.compile(r'\s*[=+\-@]')
 _CONTROL = re.compile(r'[\x00-\x09\x0b-\x1f\x7f-\x9f]')
 
 
+class _Blank(str):
+    """Sorts before numbers as well as before text."""
+
+    def __lt__(self, other: object) -> bool:
+        return other != ''
+
+    def __gt__(self, other: object) -> bool:
+        return False
+
+
 def cell(value: Any) -> Any:
     if isinstance(value, (int, float)):
         return value
@@ -18,11 +28,11 @@ def cell(value: Any) -> Any:
         value = [f'{key}={cell(item)}' for key, item in value.items()]
     if isinstance(value, (list, tuple)):
         return ', '.join(str(cell(item)) for item in value)
-    return '' if value is None else printable(str(value))
+    return _Blank() if value is None else printable(str(value))
 
 
 def wrapped(value: Any, width: int) -> Any:
-    if not isinstance(value, str):
+    if not value or not isinstance(value, str):
         return value
     return textwrap.fill(
         value, width, break_long_words=False, break_on_hyphens=False

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import pathlib
+import re
 import subprocess
 import sys
 import sysconfig
@@ -21,14 +22,16 @@ PROGRAM = pathlib.Path(sysconfig.get_path('scripts'), 'nova-saferaces')
 CELLS = ['=1+1', ' @a', '-2', -2, 'a,"b"\n', '\x1b[2J', ['x', 'y'], None]
 
 
-def run(action, *arguments):
+def run(action, *arguments, cells=CELLS):
     class Probe(base.Lister):
+        wrap_at = 50
+
         def configure(self, arguments):
             pass
 
         def take_action(self, parsed_args):
             action(self)
-            return ['Cell', 'Other'], [[cell, 0] for cell in CELLS]
+            return ['Cell', 'Other'], [[cell, 0] for cell in cells]
 
     app = types.SimpleNamespace(stdout=io.StringIO(), stderr=io.StringIO())
     options = types.SimpleNamespace(config=[], debug=False, verbose_level=1)
@@ -48,6 +51,14 @@ class OutputTest(testtools.TestCase):
         self.assertEqual(['x, y', ''], cells[6:])
 
         self.assertNotIn('\x1b', text + run(id)[1])
+
+    def test_a_column_of_numbers_with_gaps_is_sorted(self):
+        for form in ('table', 'csv', 'value'):
+            code, text, _ = run(
+                id, f'-f{form}', '--sort-column=Cell', cells=[30, None, 4, 200]
+            )
+            numbers = re.findall(r'[1-9]\d*', text)
+            self.assertEqual((0, ['4', '30', '200']), (code, numbers))
 
     def test_exit_codes(self):
         def find(command):
@@ -100,6 +111,13 @@ class ProgramTest(testtools.TestCase):
             [sys.executable, '-Wignore', '-c', script, f'--config-file={path}']
         )
         self.assertEqual(b'None\n', shown)
+
+    def test_with_no_command_it_shows_help_and_opens_no_prompt(self):
+        for options in ([], ['--config-file=nova.conf']):
+            shown = subprocess.check_output(
+                [PROGRAM, *options], stdin=subprocess.DEVNULL, text=True
+            )
+            self.assertIn('Commands:', shown)
 
     def test_bad_input_gives_one_line(self):
         directory = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
