@@ -39,7 +39,7 @@ class Cells:
     ) -> list[tuple[str, Any]]:
         found = []
         # One at a time. Before Nova 32 a command's green threads cannot be
-        # interrupted, so a hung cell would time out all that were with it.
+        # interrupted, so a hung cell could time out all that were with it.
         for cell in self.mappings if among is None else among:
             if cell in self.down or cell in failed:
                 continue

@@ -36,7 +36,7 @@ class CellsTest(testtools.TestCase):
         objects.register_all()
         mappings = [
             types.SimpleNamespace(uuid=name, is_cell0=lambda: False)
-            for name in ('a', 'hung', 'b')
+            for name in ('hung', 'a', 'b')
         ]
         self.replace(objects.CellMappingList, 'get_all', lambda _: mappings)
         self.replace(nova_context, 'target_cell', target_cell)
