@@ -9,11 +9,18 @@ import sys
 from cliff import app
 from cliff import commandmanager
 
-from nova_saferaces.cmd import base
+from nova_saferaces.cmd import nova_conf
+
+
+class _App(app.App):
+    def initialize_app(self, argv: Sequence[str]) -> None:
+        # With no command, cliff would open an interactive prompt.
+        if not argv:
+            self.options.deferred_help = True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    shell = app.App(
+    shell = _App(
         description='Check and maintain the nova-saferaces plugin.',
         version=metadata.version('nova-saferaces'),
         command_manager=commandmanager.CommandManager(
@@ -22,7 +29,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         deferred_help=True,
     )
     # nova-manage takes them before the subcommand.
-    base.add_config_options(shell.parser)
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    # With no arguments cliff would open an interactive prompt.
-    return shell.run(arguments or ['--help'])
+    nova_conf.add_config_options(shell.parser)
+    return shell.run(list(sys.argv[1:] if argv is None else argv))
