@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, MutableMapping
 import dataclasses
 import datetime
-import threading
 import time
 from typing import Any
 import weakref
@@ -20,6 +19,7 @@ import sqlalchemy as sa
 from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler import host_state
+from nova_saferaces.scheduler import sharing
 
 LOG = logging.getLogger(__name__)
 
@@ -41,8 +41,6 @@ _JOINED = _NODES.outerjoin(
 _CAN_DIGEST = ('mysql', 'mariadb')
 # A node that no request has met for this long is forgotten.
 _UNUSED = 900
-# How long a request waits to share a reading before it makes its own.
-_PATIENCE = 2
 
 
 def _digest(table: sa.Table) -> Any:
@@ -140,7 +138,7 @@ class CellCache:
                 state = node.value
                 if state.service is not service.value:
                     state = host_state.private_copy(state)
-                    state.service = service.value
+                    host_state.set_service(state, service.value)
                     node.value = state
                 states[node_uuid] = state
         return states
@@ -194,31 +192,13 @@ class CellCache:
         self._services = _used_since(self._services, when)
 
 
-class _Reading:
-    """Of some nodes, for all the requests that came before it began."""
-
-    def __init__(self) -> None:
-        self._turn = threading.Lock()
-        self._last: tuple[float, dict[str, Any]] | None = None
-
-    def share(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        came = time.monotonic()
-        if not self._turn.acquire(timeout=_PATIENCE):
-            return read()
-        try:
-            if not self._last or self._last[0] <= came:
-                self._last = (time.monotonic(), read())
-            return self._last[1]
-        finally:
-            self._turn.release()
-
-
 class HostCache:
     def __init__(self) -> None:
         self._cells: dict[str, CellCache] = {}
-        self._readings: weakref.WeakValueDictionary[Any, _Reading] = (
+        self._readings: MutableMapping[Any, sharing.Reading[Any]] = (
             weakref.WeakValueDictionary()
         )
+        self._newest: sharing.Reading[Any] | None = None
         self._last_eviction = time.monotonic()
 
     def host_states(
@@ -226,14 +206,21 @@ class HostCache:
         context: Any,
         cells: Collection[Any],
         node_uuids: Collection[str] | None,
+        since: float | None = None,
     ) -> dict[str, Any]:
-        """By node UUID, without aggregates or instances. All are shared."""
+        """By node UUID, as read after `since`, or now.
+
+        They are shared, and lack their aggregates and instances.
+        """
         wanted = (
             frozenset(cell.uuid for cell in cells),
             None if node_uuids is None else frozenset(node_uuids),
         )
-        reading = self._readings.setdefault(wanted, _Reading())
-        return reading.share(lambda: self._read(context, cells, node_uuids))
+        reading = self._readings.setdefault(wanted, sharing.Reading())
+        self._newest = reading  # Kept for the requests that are just behind.
+        return reading.share(
+            lambda: self._read(context, cells, node_uuids), since
+        )
 
     def _read(
         self,

@@ -23,6 +23,7 @@ from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import hosts
 from nova_saferaces.scheduler import instances
 from nova_saferaces.scheduler import purity
+from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler import weighing
 
 _CELLS = models.CellMapping.__table__
@@ -42,6 +43,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50000
 class HostManager(host_manager.HostManager):
     def __init__(self) -> None:
         self._watcher = aggregates.Watcher()
+        self._view_checks: sharing.Reading[Any] = sharing.Reading()
         self._published: aggregates.View | None = None
         self._pinned = threading.local()
         # Guards Nova's aggregate maps, while they follow the fanouts.
@@ -72,13 +74,27 @@ class HostManager(host_manager.HostManager):
         plugins = [*self.enabled_filters, *self.weighers]
         return type(self) is HostManager and purity.are_pure(plugins)
 
+    @property
+    def shares_hosts(self) -> bool:
+        """Whether `read_hosts` may answer with what it read for another."""
+        return (
+            self._uses_cache()
+            and self.is_pure
+            and conf.is_on('verify_aggregates')
+        )
+
     @contextlib.contextmanager
-    def current_view(self) -> Iterator[aggregates.View | None]:
-        """Check the database once for all that this thread does within."""
+    def current_view(
+        self, since: float | None = None
+    ) -> Iterator[aggregates.View | None]:
+        """Check the database once for all that this thread does within.
+
+        A check that another request began after `since` will do.
+        """
         if hasattr(self._pinned, 'view'):
             yield self._pinned.view
             return
-        view = self._check_view()
+        view = self._view_checks.share(self._check_view, since)
         self._pinned.view = view
         try:
             yield view
@@ -102,11 +118,18 @@ class HostManager(host_manager.HostManager):
         return view
 
     def read_hosts(
-        self, context: Any, compute_uuids: Collection[str], spec: Any
+        self,
+        context: Any,
+        compute_uuids: Collection[str],
+        spec: Any,
+        since: float,
     ) -> hosts.Hosts:
+        """As the cells had them at some time after `since`."""
         with self.current_view() as view:
             if view and self._settle_shortcuts():
-                states, lists = self._read_cache(context, compute_uuids, spec)
+                states, lists = self._read_cache(
+                    context, compute_uuids, spec, since
+                )
                 return hosts.SharedHosts(states, view, lists)
             return hosts.Hosts(
                 self.get_host_states_by_uuids(context, compute_uuids, spec)
@@ -138,10 +161,14 @@ class HostManager(host_manager.HostManager):
             return iter(states)
 
     def _read_cache(
-        self, context: Any, compute_uuids: Collection[str] | None, spec: Any
+        self,
+        context: Any,
+        compute_uuids: Collection[str] | None,
+        spec: Any,
+        since: float | None = None,
     ) -> tuple[dict[str, Any], instances.InstanceLists]:
         cells = self.cells_for(spec)
-        states = self._cache.host_states(context, cells, compute_uuids)
+        states = self._cache.host_states(context, cells, compute_uuids, since)
         return states, instances.InstanceLists(
             context, cells, states.values(), self._reported_instances
         )

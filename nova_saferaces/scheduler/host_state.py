@@ -47,6 +47,8 @@ class HostState(host_manager.HostState):
     _aggregates_key: Any = None
     #: Equal for hosts that can run the same images.
     _platform: Any = None
+    #: When its service last reported; None if that is off.
+    _heartbeat: Any = None
     #: What was worked out for it since the host last changed.
     _passed: Any = None
     _weights: Any = None
@@ -88,6 +90,18 @@ def private_copy(state: Any, candidates: list[Any] | None = None) -> Any:
     return twin
 
 
+def clear_marks(
+    twin: Any, state: Any, candidates: list[Any], source: InstanceSource
+) -> None:
+    """Undo all that Nova's own filters may have written on a copy."""
+    attributes = twin.__dict__
+    attributes.pop('instances', None)
+    attributes['_instance_source'] = source
+    attributes['_passed'] = None
+    attributes['limits'] = dict(state.limits)
+    attributes['allocation_candidates'] = candidates
+
+
 def isolate(state: Any, copies: Copies) -> None:
     """Make a private copy safe from any filter.
 
@@ -107,6 +121,12 @@ def isolate(state: Any, copies: Copies) -> None:
 def is_ranked(state: Any) -> bool:
     """Whether it has been weighed, and has not changed since."""
     return type(state) is HostState and state._weights is not None
+
+
+def set_service(state: Any, service: Any) -> None:
+    state.service = service
+    is_off = service['disabled'] or service['forced_down']
+    state._heartbeat = None if is_off else service['last_seen_up']
 
 
 def set_instances(state: Any, source: InstanceSource) -> None:

@@ -13,6 +13,9 @@ from nova_saferaces.scheduler import instances
 class Hosts:
     """What a host manager gave to this request."""
 
+    #: By host name, where the states lack them.
+    aggregates_of: Any = None
+
     def __init__(self, states: Iterable[Any]) -> None:
         #: By node UUID. Never changed.
         self.states = {state.uuid: state for state in states if state.uuid}
@@ -39,12 +42,12 @@ class SharedHosts(Hosts):
     ) -> None:
         # Nova leaves out the UUID of a node that has reported no usage.
         self.states = {u: state for u, state in states.items() if state.uuid}
-        self._aggregates_of = view.by_host
+        self.aggregates_of = view.by_host
         self._lists = lists
 
     def copy(self, state: Any, candidates: list[Any]) -> Any:
         twin = host_state.private_copy(state, candidates)
-        shared = self._aggregates_of.get(state.host, ())
+        shared = self.aggregates_of.get(state.host, ())
         twin.aggregates, twin._aggregates_key = list(shared), id(shared)
         return twin
 

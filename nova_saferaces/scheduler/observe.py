@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 import functools
 import threading
 import time
@@ -20,7 +20,7 @@ from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import reuse
 from nova_saferaces.scheduler import snapshot
 
-# Hosts that were read while placement worked are read again after this long.
+# What was read a while ago, or for another request, serves for this long.
 _FRESH_FOR = 2
 # In all the offers that a worker remembers.
 _MAX_PROVIDERS = 30000
@@ -39,12 +39,25 @@ class Observer:
     ) -> snapshot.Snapshot:
         spec = attempt.request.spec.obj_clone()
         in_flight, members = self._others(attempt, spec, unplaced)
-        with self._host_manager.current_view() as aggregates:
-            reader = _HostReader(self._host_manager, attempt.request, spec)
-            offered, is_reused = self._candidates(
-                attempt, spec, unplaced, in_flight, aggregates, reader
+        others_read_at = time.monotonic()
+
+        def read(providers: Collection[str]) -> hosts_module.Hosts:
+            if not providers:
+                return hosts_module.Hosts([])
+            return self._host_manager.read_hosts(
+                attempt.request.context.elevated(),
+                list(providers),
+                spec,
+                since=_lately(others_read_at),
             )
-            source = reader.read(offered.summaries.keys())
+
+        with self._host_manager.current_view(
+            _lately(attempt.began)
+        ) as aggregates:
+            offered, is_reused = self._candidates(
+                attempt, spec, unplaced, in_flight, aggregates, read
+            )
+            source = read(offered.summaries)
         hosts = source.states
         if attempt.request.ignore_hosts:
             # The source of an earlier evacuation destroys its copy on return.
@@ -95,7 +108,7 @@ class Observer:
         unplaced: Collection[str],
         in_flight: inflight.InFlight | None,
         aggregates: Any,
-        reader: _HostReader,
+        read_hosts: Callable[[Collection[str]], object],
     ) -> tuple[candidates.Candidates, bool]:
         context = attempt.request.context
         queries = candidates.queries_for(
@@ -111,10 +124,9 @@ class Observer:
         def ask() -> candidates.Candidates:
             kind = _without_amounts(queries)
             likely = self._past.get(kind)
-            # A site's own host manager is asked once, as in Nova.
-            if likely and self._host_manager.is_pure:
+            if likely and self._host_manager.shares_hosts:
                 searching = background.start(context, search)
-                reader.read(likely)
+                read_hosts(likely)
                 answer = searching.result()
             else:
                 answer = search()
@@ -123,27 +135,6 @@ class Observer:
 
         max_age = 0 if attempt.number else reuse.window(len(unplaced))
         return self._recent.get(queries, aggregates, max_age, ask)
-
-
-class _HostReader:
-    """Reads one attempt's hosts, unless it has just read the same."""
-
-    def __init__(self, host_manager: Any, request: Any, spec: Any) -> None:
-        self._read = lambda providers: host_manager.read_hosts(
-            request.context.elevated(), list(providers), spec
-        )
-        self._providers: Collection[str] = frozenset()
-        self._hosts = hosts_module.Hosts([])
-        self._when = time.monotonic()
-
-    def read(self, providers: Collection[str]) -> hosts_module.Hosts:
-        now = time.monotonic()
-        if not providers:
-            return hosts_module.Hosts([])
-        if providers != self._providers or now - self._when > _FRESH_FOR:
-            self._providers, self._when = providers, now
-            self._hosts = self._read(providers)
-        return self._hosts
 
 
 class _PastOffers:
@@ -165,6 +156,10 @@ class _PastOffers:
             size = sum(len(each) + 100 for each in self._offers.values())
             while size > _MAX_PROVIDERS:
                 size -= len(self._offers.pop(next(iter(self._offers)))) + 100
+
+
+def _lately(but_after: float) -> float:
+    return max(but_after, time.monotonic() - _FRESH_FOR)
 
 
 def _without_amounts(queries: Sequence[Any]) -> str:

@@ -74,6 +74,10 @@ def has_no_preferences(spec: Any) -> bool:
     )
 
 
+def weigher_options() -> Any:
+    return [*CONF.filter_scheduler.values(), *CONF.metrics.values()]
+
+
 def multiplier_sources() -> Key:
     """Equal for hosts on which every weigher has the same multiplier."""
     matters: dict[int, bool] = {}
@@ -137,11 +141,9 @@ def _by_heartbeat(spec: Any) -> Key:
     )
 
     def key(host: Any) -> Hashable:
-        service = host.service.data
-        seen = service['last_seen_up']
-        is_off = service['disabled'] or service['forced_down']
+        seen = host._heartbeat
         # The filter warns of each host that is down, so ask about each.
-        return host.host if is_off or not seen or seen < lately else seen
+        return seen if seen and seen >= lately else host.host
 
     return key
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 import contextlib
 import random
@@ -42,6 +43,7 @@ class Reserver:
         self._manager = manager
         self._choosing = threading.Lock()
         self._workers = turns.AmongWorkers()
+        self._leftovers: collections.deque[Any] = collections.deque(maxlen=1)
 
     def reserve(
         self,
@@ -56,7 +58,7 @@ class Reserver:
             choices = self._choose(attempt, snapshot)
             return choices, commit.reserve(attempt, unplaced, choices, version)
         is_alone = not self._choosing.locked()
-        with self._turn(snapshot):
+        with self._turn(snapshot), self._with_leftovers(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds_left = _GIVE_WAY_ROUNDS
             while True:
@@ -97,6 +99,20 @@ class Reserver:
                 and snapshot.drop_unmapped(names)
             ):
                 return choices
+
+    @contextlib.contextmanager
+    def _with_leftovers(self, snapshot: snapshots.Snapshot) -> Iterator[None]:
+        """Pass one draft's copies from request to request, one at a time."""
+        if not snapshot.can_swap_leftovers():
+            yield
+            return
+        with contextlib.suppress(IndexError):
+            spare = self._leftovers.pop()
+            if spare.suit(snapshot.source):
+                snapshot.leftovers = spare
+        yield
+        self._leftovers.append(snapshot.leftovers)
+        snapshot.leftovers = None
 
     @contextlib.contextmanager
     def _turn(self, snapshot: snapshots.Snapshot) -> Iterator[None]:

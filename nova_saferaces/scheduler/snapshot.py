@@ -42,6 +42,44 @@ class Draft:
 
 
 @dataclasses.dataclass
+class Leftovers:
+    """A finished draft's copies, most of which the next draft can use."""
+
+    source: hosts_module.Hosts
+    #: By node UUID.
+    copies: dict[str, Any]
+    #: By host name, the claims that the copies show.
+    shown: dict[Any, Any]
+    #: Tests change options while a scheduler runs.
+    options: Any = dataclasses.field(default_factory=purity.weigher_options)
+
+    def suit(self, source: hosts_module.Hosts) -> bool:
+        """Whether their multipliers hold for another request's hosts."""
+        return (
+            self.source.aggregates_of is source.aggregates_of
+            and self.options == purity.weigher_options()
+        )
+
+    def still_ranked(
+        self, source: hosts_module.Hosts, shown: dict[Any, Any]
+    ) -> dict[str, Any]:
+        """The copies that would be made, and weighed, just the same again."""
+        changed = {
+            host
+            for host in shown.keys() | self.shown.keys()
+            if shown.get(host) != self.shown.get(host)
+        }
+        then, now = self.source.states, source.states
+        return {
+            uuid: twin
+            for uuid, twin in self.copies.items()
+            if host_state.is_ranked(twin)
+            and twin.host not in changed
+            and then[uuid] is now.get(uuid)
+        }
+
+
+@dataclasses.dataclass
 class Snapshot:
     #: After Nova's request filters.
     spec: Any
@@ -57,9 +95,8 @@ class Snapshot:
     placing: Collection[str]
     #: Providers that this request must not use.
     shunned: Collection[str]
-    #: The last draft's hosts, and by host name the claims that they show.
-    _drafted: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _drafted_claims: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    #: Of the last draft, which may have been another request's.
+    leftovers: Leftovers | None = None
     _mapped: set[str] = dataclasses.field(default_factory=set)
 
     def draft(self, with_others: bool = True) -> Draft:
@@ -76,6 +113,14 @@ class Snapshot:
             spec.instance_group.hosts = self.members.hosts
             spec.instance_group.obj_reset_changes(['members', 'hosts'])
         return Draft(spec, list(hosts.values()), room)
+
+    def can_swap_leftovers(self) -> bool:
+        """Whether its weights are those of any other request that can."""
+        return (
+            isinstance(self.source, hosts_module.SharedHosts)
+            and len(self.placing) == 1
+            and purity.has_no_preferences(self.spec)
+        )
 
     def claims_of_others(self) -> list[journal.Entry]:
         """Claims on these hosts that their compute nodes do not show."""
@@ -138,7 +183,9 @@ class Snapshot:
         for entry in claims:
             on_host[self.hosts[str(entry.facts.node_uuid)].host].append(entry)
         shown = {host: [e.id for e in on] for host, on in on_host.items()}
-        ranked = self._still_ranked(shown)
+        last = self.leftovers
+        ranked = last.still_ranked(self.source, shown) if last else {}
+        is_borrowed = last and last.source is not self.source
         source = self._instance_source(claims)
         copies = host_state.Copies()
         hosts = {}
@@ -154,7 +201,9 @@ class Snapshot:
             if not (room.is_untouched(uuid) or room.first_fit(offered)):
                 continue
             if uuid in ranked:
-                hosts[uuid] = ranked[uuid]
+                hosts[uuid] = twin = ranked[uuid]
+                if is_borrowed:
+                    host_state.clear_marks(twin, state, offered, source)
                 continue
             hosts[uuid] = twin = self.source.copy(state, offered)
             if not self.is_pure:
@@ -163,25 +212,10 @@ class Snapshot:
                 if entry.facts.node_uuid == uuid:
                     demand.apply(entry.facts.demand, twin)
             host_state.set_instances(twin, source)
-        self._drafted, self._drafted_claims = hosts, shown
+        # With more servers, later rounds leave their marks on the copies.
+        if len(self.placing) == 1:
+            self.leftovers = Leftovers(self.source, hosts, shown)
         return hosts
-
-    def _still_ranked(self, shown: dict[Any, Any]) -> dict[str, Any]:
-        """The last draft's hosts that would be ranked just the same again."""
-        # With more servers, later rounds have left their marks on them.
-        if len(self.placing) > 1:
-            return {}
-        before = self._drafted_claims
-        changed = {
-            host
-            for host in shown.keys() | before.keys()
-            if shown.get(host) != before.get(host)
-        }
-        return {
-            uuid: state
-            for uuid, state in self._drafted.items()
-            if host_state.is_ranked(state) and state.host not in changed
-        }
 
     def _instance_source(
         self, claims: Iterable[journal.Entry]

@@ -67,11 +67,11 @@ class _Column:
     """One weigher's raw weights and multipliers, a value for each host."""
 
     def __init__(
-        self, weigher: Any, raw: Iterable[float], multipliers: Sequence[float]
+        self, weigher: Any, raw: Iterable[float], multipliers: Iterable[float]
     ) -> None:
         self._weigher = weigher
         self._raw = list(raw)
-        self._multipliers = multipliers
+        self._multipliers = list(multipliers)
         self._bounds = self._bounds_among(self._raw)
 
     @functools.cached_property
@@ -110,14 +110,16 @@ class _Table:
 
     def __init__(self, weighers: Sequence[Any], hosts: list[Any]) -> None:
         self._hosts = hosts
-        columns = zip(
-            weighers, zip(*map(_RAW, hosts)), zip(*map(_MULTIPLIERS, hosts))
-        )
-        self._columns = {
-            position: _Column(weigher, raw, multipliers)
-            for position, (weigher, raw, multipliers) in enumerate(columns)
-            if any(multipliers)
-        }
+        rows = list(map(_RAW, hosts))
+        multipliers = list(map(_MULTIPLIERS, hosts))
+        distinct = dict(zip(map(id, multipliers), multipliers)).values()
+        self._columns = {}
+        for position, weigher in enumerate(weighers):
+            pick = operator.itemgetter(position)
+            if any(map(pick, distinct)):
+                self._columns[position] = _Column(
+                    weigher, map(pick, rows), map(pick, multipliers)
+                )
         totals = self._totals(0, len(hosts))
         self.weighed = list(map(weights.WeighedHost, hosts, totals))
 

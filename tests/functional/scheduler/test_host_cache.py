@@ -14,6 +14,7 @@ import sqlalchemy as sa
 
 from nova_saferaces.claims import servers
 from nova_saferaces.scheduler import host_cache
+from nova_saferaces.scheduler import sharing
 from tests.functional import interleave
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -164,8 +165,8 @@ class WithRows(Freshness, Cached):
             return real(*args)
 
         self.wrap(host_cache.HostCache, '_read', read)
-        self.wrap(host_cache._Reading, 'share', share)
-        self.useFixture(fixtures.MockPatchObject(host_cache, '_PATIENCE', 60))
+        self.wrap(host_cache.HostCache, 'host_states', share)
+        self.useFixture(fixtures.MockPatchObject(sharing, '_PATIENCE', 60))
         first = interleave.start(self.states)
         gate.wait_until_reached()
         self.update_service('a', disabled=True)
