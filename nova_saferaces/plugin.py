@@ -15,18 +15,14 @@ from typing import Any
 from oslo_config import cfg
 from oslo_config import sources
 
+from nova_saferaces import releases
+
 NAME = 'saferaces'
 
 _MANAGERS = {
     'nova-conductor': 'nova_saferaces.services.conductor_manager',
     'nova-scheduler': 'nova_saferaces.services.scheduler_manager',
 }
-# `conf.prog` does not identify the API; the module that starts it does.
-_API_MODULES = (
-    'nova.api.openstack.wsgi_app',
-    'nova.cmd.api',
-    'nova.cmd.api_os_compute',
-)
 
 Patch = Callable[[Any, str, Any], None]
 
@@ -66,7 +62,7 @@ def install(patch: Patch = setattr) -> None:
     patch(
         service, 'SERVICE_MANAGERS', {**service.SERVICE_MANAGERS, **_MANAGERS}
     )
-    if any(module in sys.modules for module in _API_MODULES):
+    if _is_api():
         importlib.import_module('nova_saferaces.services').install_api(patch)
 
 
@@ -76,6 +72,12 @@ def _install_or_exit() -> None:
     except Exception as error:
         # oslo.config would swallow the exception and carry on.
         sys.exit(f'nova-saferaces: cannot load into this Nova: {error!r}')
+
+
+def _is_api() -> bool:
+    # `conf.prog` does not identify the API; the module that starts it does.
+    is_wsgi = 'nova.api.openstack.wsgi_app' in sys.modules
+    return is_wsgi or releases.is_standalone_api()
 
 
 def _is_nova(conf: cfg.ConfigOpts) -> bool:

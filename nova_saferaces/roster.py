@@ -11,7 +11,6 @@ import contextlib
 from importlib import metadata
 import json
 import os
-import sys
 from typing import Any
 import uuid
 
@@ -22,6 +21,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import native
+from nova_saferaces import releases
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import LEASES
 
@@ -71,7 +71,7 @@ class ApiAnnouncement:
     def __init__(self, database: sa.engine.Engine) -> None:
         self._database = database
         introduction = _introduce('api')
-        if {'nova.cmd.api', 'nova.cmd.api_os_compute'} & sys.modules.keys():
+        if releases.is_standalone_api():
             # The standalone API registers under its address, not its host.
             introduction['listed_as'] = CONF.osapi_compute_listen
         self._name = API_PREFIX + introduction['worker']

@@ -19,6 +19,7 @@ from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures
 from placement import deploy
 
+from nova_saferaces import releases
 from nova_saferaces.demo import cells
 from nova_saferaces.demo import gateway
 from nova_saferaces.probes import cloud as cloud_api
@@ -103,7 +104,7 @@ class InProcessCloud(fixtures.Fixture):
             # At 1, IoOpsWeigher cancels it on a host that has just built.
             soft_affinity_weight_multiplier=10.0,
         )
-        if 'response_validation' in CONF.api:
+        if releases.validates_responses():
             flags(group='api', response_validation='ignore')
 
     def _start_apis(self) -> None:
