@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-# First: it picks threads or eventlet, which must precede every other import.
-import nova.tests.functional  # noqa: F401  # isort: skip
+# First: one of the two picks threads or eventlet, which must precede every
+# other import. Which one depends on the release.
+import nova.tests.functional  # isort: skip
+from nova import test  # isort: skip
 
 from collections.abc import Mapping, Sequence
 import json
@@ -13,7 +15,6 @@ import sys
 from typing import Any
 
 import fixtures
-from nova import test
 import nova.conf
 from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures

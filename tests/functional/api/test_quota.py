@@ -3,8 +3,8 @@ import threading
 from nova import objects
 from nova.compute import api as compute_api
 from nova.conductor import manager
-from nova.tests import fixtures as nova_fixtures
 from oslo_limit import fixture as limit_fixture
+from oslo_utils.fixture import uuidsentinel as uuids
 
 from nova_saferaces.db import leases
 from tests.functional import base
@@ -53,8 +53,8 @@ class QuotaTestCase(base.Cloud):
             10**6,
         )
         self.useFixture(limit_fixture.LimitFixture({**roomy, **limits}, {}))
-        if hasattr(nova_fixtures, 'UnifiedLimitsFixture'):
-            self.stub_out('nova.limit.utils.should_enforce', lambda e: True)
+        # From Nova 31 it would ask keystone which limits are registered.
+        self.stub_out('nova.limit.utils.should_enforce', lambda e: True)
 
 
 class ParallelBoots(QuotaTestCase):
@@ -147,8 +147,9 @@ class Admission(QuotaTestCase):
         self.assertEqual({'ACTIVE': 1}, self.statuses())
 
     def test_a_flavor_that_is_valid_only_with_its_image_is_admitted(self):
-        image = self._create_image(
-            metadata={'hw_firmware_type': 'uefi', 'hw_machine_type': 'q35'}
+        uefi = {'hw_firmware_type': 'uefi', 'hw_machine_type': 'q35'}
+        image = self.glance.create(
+            None, {**self.glance.image1, 'id': uuids.uefi, 'properties': uefi}
         )
         flavor = self.make_flavor(**{'hw:mem_encryption': 'true'})
         response = self.ask_to_boot(flavor, imageRef=image['id'])
