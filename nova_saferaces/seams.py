@@ -1,11 +1,13 @@
 """Every non-public name of Nova's that we override or call.
 
 Each is checked at start-up. A method is listed with the parameters we pass
-it or take in its place; a trailing `...` allows more after those.
+it or take in its place; a trailing `...` allows more after those. A class's
+attribute may also be one that its constructor sets.
 """
 
 from __future__ import annotations
 
+import functools
 import importlib
 from importlib import metadata
 import inspect
@@ -15,6 +17,7 @@ NEWEST_TESTED = 34
 
 _EVERYWHERE = """
 nova.baserpc:BaseRPCAPI.ping(self, context, arg)
+nova.baserpc:BaseRPCAPI.service_name
 nova.db.api.api:context_manager
 nova.db.api.api:get_engine()
 nova.db.api.models:CellMapping.uuid
@@ -24,9 +27,11 @@ nova.db.main.models:ComputeNode.hypervisor_hostname
 nova.db.main.models:Instance.task_state
 nova.db.main.models:Migration.dest_node
 nova.context:scatter_gather_cells(context, cell_mappings, timeout, fn, ...)
+nova.manager:Manager.service_name
 nova.scheduler.client.report:CONSUMER_GENERATION_VERSION
 nova.scheduler.client.report:report_client_singleton()
 nova.scheduler.client.report:SchedulerReportClient.__init__(self, adapter)
+nova.scheduler.client.report:SchedulerReportClient._client
 nova.scheduler.client.report:SchedulerReportClient.get(self, url, version,
     global_request_id)
 nova.scheduler.client.report:SchedulerReportClient.post(self, url, data,
@@ -41,10 +46,12 @@ nova.scheduler.client.report:SchedulerReportClient.aggregate_remove_host(self,
     context, agg_uuid, host_name)
 nova.scheduler.utils:ResourceRequest.from_request_spec(request_spec, ...)
 nova.scheduler.utils:ResourceRequest.merged_resources(self)
+nova.scheduler.utils:request_is_rebuild(spec_obj)
 """
 
 _API = """
 nova.compute.api:AggregateAPI.placement_client
+nova.compute.api:AggregateAPI.query_client
 nova.compute.api:AggregateAPI.update_aggregate(self, context, aggregate_id,
     values)
 nova.compute.api:AggregateAPI.update_aggregate_metadata(self, context,
@@ -65,11 +72,21 @@ nova.limit.placement:_get_usage(context, project_id, resource_names)
 nova.quota:_instances_cores_ram_count_legacy(context, project_id, user_id)
 nova.quota:_instances_cores_ram_count_api_db_placement(context, project_id,
     user_id)
+nova.scheduler.client.query:SchedulerQueryClient.update_aggregates(self,
+    context, aggregates)
+nova.scheduler.client.query:SchedulerQueryClient.delete_aggregate(self,
+    context, aggregate)
 """
 
 _CONDUCTOR = """
 nova.compute.rpcapi:ComputeAPI.build_and_run_instance(self, ctxt, instance,
-    host, image, request_spec, filter_properties, ...)
+    host, image, request_spec, filter_properties, admin_password,
+    injected_files, requested_networks, security_groups, block_device_mapping,
+    node, ...)
+nova.conductor.manager:ConductorManager.additional_endpoints
+nova.conductor.manager:ConductorManager.compute_task_mgr
+nova.conductor.manager:ComputeTaskManager.compute_rpcapi
+nova.conductor.manager:ComputeTaskManager.query_client
 nova.conductor.manager:ComputeTaskManager.report_client
 nova.conductor.manager:ComputeTaskManager.reset(self)
 nova.conductor.manager:ComputeTaskManager.schedule_and_build_instances(self,
@@ -99,11 +116,18 @@ nova.conductor.manager:ComputeTaskManager._cold_migrate(self, context,
 nova.conductor.manager:ComputeTaskManager._live_migrate(self, context,
     instance, ...)
 nova.conductor.tasks.migrate:MigrationTask._reschedule(self)
+nova.conductor.tasks.migrate:MigrationTask.host_list
+nova.conductor.tasks.migrate:MigrationTask.reportclient
+nova.conductor.tasks.migrate:MigrationTask.request_spec
+nova.objects.instance_group:InstanceGroup._rules
+nova.rpc:get_client(target, version_cap, serializer, ...)
+nova.scheduler.client.query:SchedulerQueryClient.scheduler_rpcapi
 nova.scheduler.client.query:SchedulerQueryClient.select_destinations(self,
     context, spec_obj, instance_uuids, return_objects, return_alternates)
 nova.scheduler.client.report:SchedulerReportClient.claim_resources(self,
     context, consumer_uuid, alloc_request, project_id, user_id,
     allocation_request_version, consumer_generation)
+nova.scheduler.rpcapi:SchedulerAPI.client
 nova.scheduler.rpcapi:SchedulerAPI.select_destinations(self, ctxt, spec_obj,
     instance_uuids, return_objects, return_alternates)
 """
@@ -185,10 +209,14 @@ def _difference(seam: str) -> str | None:
     path, is_callable, signature = seam.partition('(')
     module, _, attributes = path.partition(':')
     name = f'{module}.{attributes}'
+    *owners, last = attributes.split('.')
     try:
-        target: Any = importlib.import_module(module)
-        for attribute in attributes.split('.'):
-            target = getattr(target, attribute)
+        owner = functools.reduce(
+            getattr, owners, importlib.import_module(module)
+        )
+        if not is_callable and _is_set_by_constructor(owner, last):
+            return None
+        target = getattr(owner, last)
     except (ImportError, AttributeError):
         return f'{name} is missing'
     if not is_callable:
@@ -203,3 +231,15 @@ def _difference(seam: str) -> str | None:
     if actual != expected:
         return f'{name} takes ({", ".join(actual)})'
     return None
+
+
+def _is_set_by_constructor(owner: Any, attribute: str) -> bool:
+    """Judged by the names in its code: building one would open connections."""
+    constructors = (
+        inspect.unwrap(base.__init__) for base in getattr(owner, '__mro__', ())
+    )
+    return any(
+        attribute in constructor.__code__.co_names
+        for constructor in constructors
+        if inspect.isfunction(constructor)
+    )

@@ -23,16 +23,20 @@ _NOVA_CLEANS_UP = (
 
 
 class Moves(manager.ComputeTaskManager):
-    def _cold_migrate(self, context: Any, instance: Any, *args: Any) -> None:
+    def _cold_migrate(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
         try:
-            super()._cold_migrate(context, instance, *args)
+            super()._cold_migrate(context, instance, *args, **kwargs)
         except Exception:
             give_up.after_failed_move(context, instance.uuid)
             raise
 
-    def _live_migrate(self, context: Any, instance: Any, *args: Any) -> None:
+    def _live_migrate(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
         try:
-            super()._live_migrate(context, instance, *args)
+            super()._live_migrate(context, instance, *args, **kwargs)
         except Exception:
             give_up.after_failed_move(context, instance.uuid)
             raise

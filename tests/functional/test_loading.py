@@ -10,6 +10,7 @@ from nova import service
 from nova.api.openstack.compute import routes
 from nova.compute import api as compute_api
 from nova.conductor import manager as conductor_manager
+from nova.conductor.tasks import migrate
 from nova.scheduler import manager as scheduler_manager
 from oslo_db import exception as db_exc
 from stevedore import extension
@@ -179,6 +180,14 @@ class Starting(LoadingTestCase):
             )
         )
         self.assertIn('normalize is missing', self.refusal('nova-scheduler'))
+
+    def test_so_does_one_that_renames_an_attribute_that_we_replace(self):
+        def init(task):
+            task.host_list = task.request_spec = task.report_client = None
+
+        with fixtures.MockPatchObject(migrate.MigrationTask, '__init__', init):
+            message = self.refusal('nova-conductor')
+        self.assertIn('MigrationTask.reportclient is missing', message)
 
     def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
         self.assertEqual([], self.logged('is tested up to Nova'))
