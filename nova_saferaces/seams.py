@@ -13,6 +13,7 @@ from importlib import metadata
 import inspect
 from typing import Any
 
+OLDEST_SUPPORTED = 28
 NEWEST_TESTED = 34
 
 _EVERYWHERE = """
@@ -194,15 +195,22 @@ _BY_SERVICE = {'api': _API, 'conductor': _CONDUCTOR, 'scheduler': _SCHEDULER}
 
 
 def is_newer_than_tested() -> bool:
-    major = metadata.version('nova').partition('.')[0]
-    return major.isdigit() and int(major) > NEWEST_TESTED
+    return _release() > NEWEST_TESTED
 
 
 def differences(service: str) -> list[str]:
     """How the installed Nova differs from what `service` relies on."""
+    if 0 < _release() < OLDEST_SUPPORTED:
+        return [f'it is older than Nova {OLDEST_SUPPORTED}']
     listed = (_EVERYWHERE + _BY_SERVICE[service]).replace('\n ', ' ')
     found = (_difference(line) for line in listed.splitlines() if line)
     return [difference for difference in found if difference]
+
+
+def _release() -> int:
+    """0 if unknown, as for a build from a checkout that has no tags."""
+    major = metadata.version('nova').partition('.')[0]
+    return int(major) if major.isdigit() else 0
 
 
 def _difference(seam: str) -> str | None:

@@ -189,6 +189,11 @@ class Starting(LoadingTestCase):
             message = self.refusal('nova-conductor')
         self.assertIn('MigrationTask.reportclient is missing', message)
 
+    def test_a_nova_that_is_too_old_stops_every_service(self):
+        with fixtures.MockPatchObject(seams, 'OLDEST_SUPPORTED', 99):
+            for binary in self.BINARIES:
+                self.assertIn('older than Nova 99', self.refusal(binary))
+
     def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
         self.assertEqual([], self.logged('is tested up to Nova'))
         self.useFixture(fixtures.MockPatchObject(seams, 'NEWEST_TESTED', 27))
