@@ -48,15 +48,26 @@ class Request:
         return self.spec.project_id, user_id
 
     def facts(self, server: servers.Server, **more: Any) -> journal.Facts:
-        return journal.Facts(
-            key=self.key,
-            shape=self.shape,
-            is_move=self.is_move,
-            tracked=server.tracked,
-            source=server.host,
-            epoch=server.epoch,
-            **more,
-        )
+        return facts_of(server, self.is_move, self.key, self.shape, **more)
+
+
+def facts_of(
+    server: servers.Server,
+    is_move: bool,
+    key: str = '',
+    shape: str = '',
+    **more: Any,
+) -> journal.Facts:
+    """With no `key` and `shape`, they belong to no scheduling request."""
+    return journal.Facts(
+        key=key,
+        shape=shape,
+        is_move=is_move,
+        tracked=server.tracked,
+        source=server.host,
+        epoch=server.epoch,
+        **more,
+    )
 
 
 def lease_name(instance_uuid: str) -> str:

@@ -1,4 +1,4 @@
-"""Cleans up after a scheduling request whose outcome is not known."""
+"""Frees what a failed request, build or move claimed, or tells the sweep."""
 
 from __future__ import annotations
 
@@ -87,10 +87,13 @@ def free_unbuilt(context: Any, instance_uuid: str) -> None:
 def _leave_to_sweep(instance_uuids: Collection[str], why: Exception) -> None:
     """Never raises. A cell's conductor has to leave it to the audit."""
     LOG.warning('Cannot yet free builds %s: %s', sorted(instance_uuids), why)
-    facts = journal.Facts(key='', shape='', is_move=False, tracked=True)
+    facts = {
+        uuid: requests.facts_of(servers.Server(uuid, True), is_move=False)
+        for uuid in instance_uuids
+    }
     try:
         if schema.is_available():
-            release.abandon(dict.fromkeys(instance_uuids, facts))
+            release.abandon(facts)
     except Exception as error:
         LOG.warning('Nor can that be noted for the sweep: %r', error)
 
@@ -104,15 +107,7 @@ def after_failed_move(context: Any, instance_uuid: str) -> None:
         move = server.move
         if not move or not move.has_failed or move.source != server.host:
             return
-        facts = journal.Facts(
-            key='',
-            shape='',
-            is_move=True,
-            tracked=True,
-            source=server.host,
-            epoch=server.epoch,
-            hand_back=True,
-        )
+        facts = requests.facts_of(server, is_move=True, hand_back=True)
         release.abandon({instance_uuid: facts})
         release.hand_back_source(context, instance_uuid, facts)
     except Exception as error:

@@ -74,13 +74,9 @@ def _in_turn(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
 
 def _entry(claim: Any, spec: Any, group: Any, offer: Any) -> journal.Entry:
     server = servers.look_up_one(claim.context, claim.instance_uuid)
-    facts = journal.Facts(
-        key='',
-        shape='',
+    facts = requests.facts_of(
+        server,
         is_move=server.host is not None,
-        tracked=server.tracked,
-        source=server.host,
-        epoch=server.epoch,
         host=offer.service_host,
         nodename=offer.nodename,
         node_uuid=offer.compute_node_uuid,
