@@ -1,9 +1,8 @@
-"""First builds: each runs once, and what fails to reach a host is freed."""
+"""First builds: a server that reaches no host is ended and freed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 from nova import context as nova_context
@@ -14,16 +13,13 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
 from nova_saferaces import conf
-from nova_saferaces import metrics
 from nova_saferaces.claims import servers
-from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import batches
+from nova_saferaces.conductor import delivery
 from nova_saferaces.conductor import give_up
-from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
-
-_A_DAY = 86400
 
 
 class Builds(manager.ComputeTaskManager):
@@ -40,7 +36,7 @@ class Builds(manager.ComputeTaskManager):
         tags: Any = None,
     ) -> None:
         uuids = [spec.instance_uuid for spec in request_specs]
-        with dispatch.new_batch() as batch, _delivery(uuids) as is_first:
+        with batches.start() as batch, delivery.of_build(uuids) as is_first:
             if not is_first:
                 LOG.warning('Dropping a repeated build of %s', uuids[0])
                 return
@@ -68,14 +64,15 @@ class Builds(manager.ComputeTaskManager):
                             error,
                             request,
                             spec,
+                            batch.hosts[spec.instance_uuid],
                             block_device_mapping,
                             tags,
                         )
                 raise
             # Nova frees a server that was deleted while it was scheduled, but
             # does not notice if placement cannot be reached.
-            for uuid in filter(batch.is_stranded, uuids):
-                if conf.is_on('release_claims') and _is_deleted(uuid):
+            if conf.is_on('release_claims'):
+                for uuid in _deleted_among(filter(batch.is_stranded, uuids)):
                     give_up.free_unbuilt(context, uuid)
 
     def _schedule_instances(
@@ -88,7 +85,7 @@ class Builds(manager.ComputeTaskManager):
         host_lists = super()._schedule_instances(
             context, request_spec, instance_uuids, return_alternates
         )
-        batch = dispatch.current_batch()
+        batch = batches.current()
         if batch:
             for uuid, hosts in zip(instance_uuids, host_lists):
                 batch.hosts[uuid] = hosts[0].service_host
@@ -106,7 +103,7 @@ class Builds(manager.ComputeTaskManager):
     ) -> None:
         uuids = {request.instance_uuid for request in build_requests or ()}
         uuids.update(instance.uuid for instance in instances or ())
-        _mark_done(uuids)
+        batches.mark_done(uuids)
         try:
             super()._bury_in_cell0(
                 context,
@@ -129,7 +126,7 @@ class Builds(manager.ComputeTaskManager):
             context, build_request, *args, **kwargs
         )
         if not is_wanted:
-            _mark_done([build_request.instance_uuid])
+            batches.mark_done([build_request.instance_uuid])
         return bool(is_wanted)
 
     def _cleanup_build_artifacts(
@@ -143,7 +140,7 @@ class Builds(manager.ComputeTaskManager):
         tags: Any,
         cell_mapping_cache: Any,
     ) -> None:
-        batch = dispatch.current_batch()
+        batch = batches.current()
         failed: list[str] = []
         if batch and conf.is_on('release_claims'):
             # Nova passes in the dispatched servers too, and skips a None.
@@ -152,7 +149,7 @@ class Builds(manager.ComputeTaskManager):
                 for each in instances
             ]
             failed = [instance.uuid for instance in instances if instance]
-            _mark_done(failed)
+            batches.mark_done(failed)
         # First, so that a server seen in ERROR holds nothing.
         for uuid in failed:
             give_up.free_unbuilt(context, uuid)
@@ -173,16 +170,14 @@ class Builds(manager.ComputeTaskManager):
         error: Exception,
         build_request: Any,
         spec: Any,
+        host: str,
         block_device_mapping: Any,
         tags: Any,
     ) -> None:
         """End a server that Nova would leave in BUILD for ever."""
         uuid = spec.instance_uuid
-        batch = dispatch.current_batch()
         try:
-            instance, cell = _created(
-                context, uuid, batch and batch.hosts[uuid]
-            )
+            instance, cell = _created(context, uuid, host)
             if instance:
                 self._cleanup_build_artifacts(
                     context,
@@ -194,7 +189,7 @@ class Builds(manager.ComputeTaskManager):
                     tags,
                     {uuid: cell},
                 )
-            elif _is_deleted(uuid):
+            elif _deleted_among([uuid]):
                 give_up.free_unbuilt(context, uuid)
             else:
                 self._bury_in_cell0(
@@ -209,46 +204,12 @@ class Builds(manager.ComputeTaskManager):
             LOG.exception('Cannot end the failed build of server %s', uuid)
 
 
-@contextlib.contextmanager
-def _delivery(instance_uuids: Sequence[str]) -> Iterator[bool]:
-    """Whether this is the first delivery of a build's message.
-
-    Nova would take a second one for a deleted server, and free the
-    allocation of the running one.
-    """
-    if not conf.is_on('release_claims'):
-        yield True
-        return
-    schema.ensure()
-    # Never taken over: its holder may only have stalled, and Nova's steps
-    # cannot be run twice.
-    lease = leases.Lease(f'build:{min(instance_uuids)}', term=_A_DAY)
-    if not lease.try_acquire():
-        metrics.count(metrics.DUPLICATE_ABSORBED)
-        yield False
-        return
-    try:
-        found = servers.look_up_mappings(instance_uuids).values()
-        is_repeat = any(server.cell_uuid for server in found)
-        if is_repeat:
-            metrics.count(metrics.DUPLICATE_ABSORBED)
-        yield not is_repeat
-    finally:
-        lease.release()
+def _deleted_among(instance_uuids: Iterable[str]) -> list[str]:
+    found = servers.look_up_mappings(list(instance_uuids)).values()
+    return [each.uuid for each in found if each.deleted or not each.tracked]
 
 
-def _mark_done(instance_uuids: Iterable[str]) -> None:
-    batch = dispatch.current_batch()
-    if batch:
-        batch.done.update(instance_uuids)
-
-
-def _is_deleted(instance_uuid: str) -> bool:
-    server = servers.look_up_mappings([instance_uuid])[instance_uuid]
-    return server.deleted or not server.tracked
-
-
-def _created(context: Any, instance_uuid: str, host: Any) -> tuple[Any, Any]:
+def _created(context: Any, instance_uuid: str, host: str) -> tuple[Any, Any]:
     """The server's record and cell, if it got as far as having them."""
     try:
         cell = objects.HostMapping.get_by_host(context, host).cell_mapping

@@ -1,10 +1,9 @@
-"""Hands builds to compute hosts, and remembers which it has handed over."""
+"""Hands a build to its host, with all that a reschedule will need."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 import contextlib
-import dataclasses
 import threading
 from typing import Any
 
@@ -12,36 +11,11 @@ from nova.compute import rpcapi
 from oslo_config import cfg
 
 from nova_saferaces import conf
+from nova_saferaces.conductor import batches
 
 CONF = cfg.CONF
 
 _current = threading.local()
-
-
-@dataclasses.dataclass
-class Batch:
-    """The progress of one schedule_and_build_instances call."""
-
-    #: The chosen host of each server, once scheduling has succeeded.
-    hosts: dict[str, str] = dataclasses.field(default_factory=dict)
-    #: Servers that are sent to a host, or were dealt with in another way.
-    done: set[str] = dataclasses.field(default_factory=set)
-
-    def is_stranded(self, instance_uuid: str) -> bool:
-        return instance_uuid in self.hosts and instance_uuid not in self.done
-
-
-@contextlib.contextmanager
-def new_batch() -> Iterator[Batch]:
-    _current.batch = Batch()
-    try:
-        yield _current.batch
-    finally:
-        _current.batch = None
-
-
-def current_batch() -> Batch | None:
-    return getattr(_current, 'batch', None)
 
 
 @contextlib.contextmanager
@@ -56,7 +30,7 @@ def keeping_rules_of(group: Any) -> Iterator[None]:
 
 class ComputeAPI(rpcapi.ComputeAPI):
     def build_and_run_instance(self, ctxt: Any, **kwargs: Any) -> Any:
-        batch = current_batch()
+        batch = batches.current()
         if batch:
             # Before the cast: one that raises may still have been delivered.
             batch.done.add(kwargs['instance'].uuid)
