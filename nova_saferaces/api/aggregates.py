@@ -12,7 +12,6 @@ from nova import exception
 from nova import objects
 from nova.compute import api as compute_api
 from nova.scheduler.client import query
-from oslo_config import cfg
 from oslo_log import log as logging
 
 from nova_saferaces import conf
@@ -23,7 +22,6 @@ from nova_saferaces.db import fence
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
-CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
 _FANOUT_DEADLINE = 5
