@@ -1,7 +1,10 @@
 """A service starts protected, or stops with one message."""
 
 from importlib import metadata
+import importlib.util
+import os
 import pathlib
+import subprocess
 import sys
 from unittest import mock
 
@@ -14,6 +17,7 @@ from nova.conductor.tasks import migrate
 from nova.scheduler import manager as scheduler_manager
 from oslo_db import exception as db_exc
 from stevedore import extension
+import testtools
 
 from nova_saferaces import conf
 from nova_saferaces import seams
@@ -202,3 +206,38 @@ class Starting(LoadingTestCase):
 
         (line,) = self.logged('is tested up to Nova 27')
         self.assertIn('WARNING', line)
+
+
+class StartingTheApi(testtools.TestCase):
+    """In a new process, where the order of Nova's imports is the real one."""
+
+    def assert_loads_under(self, module):
+        program = (
+            f'import {module}; from nova import config, objects; '
+            f'config.parse_args(["api"], [], configure_db=False, '
+            f'init_rpc=False); objects.register_all(); '
+            f'from nova.api.openstack.compute import routes; '
+            f'routes.APIRouterV21()'
+        )
+        done = subprocess.run(
+            [sys.executable, '-c', program],
+            env={
+                **os.environ,
+                'OS_DEFAULT__CONFIG_SOURCE': 'saferaces',
+                'OS_DEFAULT__MY_IP': '127.0.0.1',
+                'OS_SAFERACES__DRIVER': 'saferaces',
+                'OS_SAFERACES__LEASE_TERM': 'soon',
+            },
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        self.assertIn('refusing to start: bad value', done.stderr)
+
+    def test_under_a_wsgi_server(self):
+        self.assert_loads_under('nova.api.openstack.wsgi_app')
+
+    def test_as_a_program(self):
+        if not importlib.util.find_spec('nova.cmd.api'):
+            self.skipTest('Nova 32 removed it')
+        self.assert_loads_under('nova.cmd.api')
