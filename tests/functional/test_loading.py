@@ -9,7 +9,6 @@ import sys
 from unittest import mock
 
 import fixtures
-from nova import service
 from nova.api.openstack.compute import routes
 from nova.compute import api as compute_api
 from nova.conductor import manager as conductor_manager
@@ -25,6 +24,9 @@ from nova_saferaces.db import schema
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
 from tests.functional import base
+
+# Last: up to Nova 31 it relies on others to have imported webob.dec.
+from nova import service  # isort: skip
 
 
 class SiteDriver(driver.Driver):
