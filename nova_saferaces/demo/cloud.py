@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-# First: it picks threads or eventlet, which must precede every other import.
-import nova.tests.functional  # noqa: F401  # isort: skip
+# First: one of the two picks threads or eventlet, which must precede every
+# other import. Which one depends on the release.
+import nova.tests.functional  # isort: skip
+from nova import test  # isort: skip
 
 from collections.abc import Mapping, Sequence
 import json
@@ -13,12 +15,12 @@ import sys
 from typing import Any
 
 import fixtures
-from nova import test
 import nova.conf
 from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures
 from placement import deploy
 
+from nova_saferaces import releases
 from nova_saferaces.demo import cells
 from nova_saferaces.demo import gateway
 from nova_saferaces.probes import cloud as cloud_api
@@ -103,7 +105,7 @@ class InProcessCloud(fixtures.Fixture):
             # At 1, IoOpsWeigher cancels it on a host that has just built.
             soft_affinity_weight_multiplier=10.0,
         )
-        if 'response_validation' in CONF.api:
+        if releases.validates_responses():
             flags(group='api', response_validation='ignore')
 
     def _start_apis(self) -> None:

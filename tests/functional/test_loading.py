@@ -1,18 +1,22 @@
 """A service starts protected, or stops with one message."""
 
 from importlib import metadata
+import importlib.util
+import os
 import pathlib
+import subprocess
 import sys
 from unittest import mock
 
 import fixtures
-from nova import service
 from nova.api.openstack.compute import routes
 from nova.compute import api as compute_api
 from nova.conductor import manager as conductor_manager
+from nova.conductor.tasks import migrate
 from nova.scheduler import manager as scheduler_manager
 from oslo_db import exception as db_exc
 from stevedore import extension
+import testtools
 
 from nova_saferaces import conf
 from nova_saferaces import seams
@@ -20,6 +24,9 @@ from nova_saferaces.db import schema
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
 from tests.functional import base
+
+# Last: up to Nova 31 it relies on others to have imported webob.dec.
+from nova import service  # isort: skip
 
 
 class SiteDriver(driver.Driver):
@@ -180,6 +187,19 @@ class Starting(LoadingTestCase):
         )
         self.assertIn('normalize is missing', self.refusal('nova-scheduler'))
 
+    def test_so_does_one_that_renames_an_attribute_that_we_replace(self):
+        def init(task):
+            task.host_list = task.request_spec = task.report_client = None
+
+        with fixtures.MockPatchObject(migrate.MigrationTask, '__init__', init):
+            message = self.refusal('nova-conductor')
+        self.assertIn('MigrationTask.reportclient is missing', message)
+
+    def test_a_nova_that_is_too_old_stops_every_service(self):
+        with fixtures.MockPatchObject(seams, 'OLDEST_SUPPORTED', 99):
+            for binary in self.BINARIES:
+                self.assertIn('older than Nova 99', self.refusal(binary))
+
     def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
         self.assertEqual([], self.logged('is tested up to Nova'))
         self.useFixture(fixtures.MockPatchObject(seams, 'NEWEST_TESTED', 27))
@@ -188,3 +208,38 @@ class Starting(LoadingTestCase):
 
         (line,) = self.logged('is tested up to Nova 27')
         self.assertIn('WARNING', line)
+
+
+class StartingTheApi(testtools.TestCase):
+    """In a new process, where the order of Nova's imports is the real one."""
+
+    def assert_loads_under(self, module):
+        program = (
+            f'import {module}; from nova import config, objects; '
+            f'config.parse_args(["api"], [], configure_db=False, '
+            f'init_rpc=False); objects.register_all(); '
+            f'from nova.api.openstack.compute import routes; '
+            f'routes.APIRouterV21()'
+        )
+        done = subprocess.run(
+            [sys.executable, '-c', program],
+            env={
+                **os.environ,
+                'OS_DEFAULT__CONFIG_SOURCE': 'saferaces',
+                'OS_DEFAULT__MY_IP': '127.0.0.1',
+                'OS_SAFERACES__DRIVER': 'saferaces',
+                'OS_SAFERACES__LEASE_TERM': 'soon',
+            },
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        self.assertIn('refusing to start: bad value', done.stderr)
+
+    def test_under_a_wsgi_server(self):
+        self.assert_loads_under('nova.api.openstack.wsgi_app')
+
+    def test_as_a_program(self):
+        if not importlib.util.find_spec('nova.cmd.api'):
+            self.skipTest('Nova 32 removed it')
+        self.assert_loads_under('nova.cmd.api')
