@@ -16,6 +16,7 @@ from typing import Any, Optional
 from oslo_config import cfg
 from oslo_utils import timeutils
 
+from nova_saferaces import releases
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import host_state
 
@@ -68,7 +69,7 @@ def has_no_preferences(spec: Any) -> bool:
     return not (
         field(spec, 'instance_group')
         or field(destination, 'allow_cross_cell_move')
-        or _weighs_images()
+        or releases.weighs_images()
         # What a missing metric weighs depends on the host's aggregates.
         or CONF.metrics.weight_setting
     )
@@ -99,18 +100,13 @@ def servers_of_interest(spec: Any) -> frozenset[str] | None:
     specs = field(spec.flavor, 'extra_specs') or ()
     if (
         'query' in hints
-        or _weighs_images()
+        or releases.weighs_images()
         or any('instances' in name.split(':') for name in specs)
     ):
         return None
     members = field(field(spec, 'instance_group'), 'members') or ()
     named = (hints.get(name, ()) for name in _HINTS_THAT_NAME_SERVERS)
     return frozenset(members).union(*named)
-
-
-def _weighs_images() -> bool:
-    options = CONF.filter_scheduler
-    return bool(getattr(options, 'image_props_weight_multiplier', 0))
 
 
 def _always(key: Key) -> Callable[[Any], Key]:
@@ -187,7 +183,9 @@ _KEYS: dict[str, Callable[[Any], Key]] = {
     'CrossCellWeigher': _always(operator.attrgetter('cell_uuid')),
     'DiskWeigher': _EACH_HOST,
     'HypervisorVersionWeigher': _EACH_HOST,
-    'ImagePropertiesWeigher': _idle_without(lambda spec: _weighs_images()),
+    'ImagePropertiesWeigher': _idle_without(
+        lambda spec: releases.weighs_images()
+    ),
     'IoOpsWeigher': _EACH_HOST,
     'MetricsWeigher': _EACH_HOST,
     'NumInstancesWeigher': _EACH_HOST,

@@ -12,7 +12,9 @@ os.environ.setdefault(
 )
 
 # Picks eventlet or native threads, which must precede all other imports.
-import nova.tests.functional  # noqa: E402, F401
+# On Nova 32 it takes the second to do so.
+import nova.tests.functional  # noqa: E402, I001
+import nova.test  # noqa: E402, F401
 
 long_form_only = unittest.skipUnless(
     os.environ.get('FUNCTIONAL_TESTS') == 'long', 'runs in functional-long'

@@ -23,6 +23,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import fixture
+from nova_saferaces import releases
 from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.demo import cells
@@ -88,7 +89,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             service_down_time=3600,
         )
         self.flags(instances=-1, cores=-1, ram=-1, group='quota')
-        if 'response_validation' in cfg.CONF.api:
+        if releases.validates_responses():
             # Nova's schema rejects its own listing of a server in mid-build.
             self.flags(response_validation='ignore', group='api')
         enabled = cfg.CONF.filter_scheduler.enabled_filters
