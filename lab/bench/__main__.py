@@ -7,7 +7,8 @@ if the run failed.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+import collections
+from collections.abc import Mapping, Sequence
 import pathlib
 import sys
 import traceback
@@ -77,12 +78,24 @@ def _run(
         _progress(f'Starting a lab of {hosts:,} hosts')
         with rig.running(options.dir, hosts) as bench:
             for case, contenders in cases.items():
-                for contender, rounds in contenders.items():
-                    result = bench.measure(case, contender, rounds)
+                for result in _in_turns(bench, case, contenders):
                     measured.append(result)
                     _progress(' | '.join(report.cells(result)))
-                    # At once, so that a run that fails keeps what it has.
-                    _save(options.output, measured)
+                # At once, so that a run that fails keeps what it has.
+                _save(options.output, measured)
+
+
+def _in_turns(
+    bench: rig.Rig, case: str, contenders: Mapping[str, int]
+) -> list[results.Result]:
+    """Several turns each, since the speed of a shared machine drifts."""
+    parts = collections.defaultdict(list)
+    turns = min(plan.CASES[case].turns, *contenders.values())
+    for _ in range(turns):
+        for contender, rounds in contenders.items():
+            part = bench.measure(case, contender, rounds // turns)
+            parts[contender].append(part)
+    return [results.joined(each) for each in parts.values()]
 
 
 def _save(directory: pathlib.Path, measured: Sequence[results.Result]) -> None:

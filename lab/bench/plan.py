@@ -21,15 +21,21 @@ class Case(NamedTuple):
     tracking: bool = True
     #: Each round asks for other racks, so that in time it meets every host.
     roams: bool = False
+    #: Each contender's rounds come in at most so many turns.
+    turns: int = 1
 
 
 CASES = {
-    'seen': Case('1 server, shape seen recently'),
-    'new': Case('1 server, new shape', new_shapes=True),
+    'seen': Case('1 server, shape seen recently', turns=4),
+    'new': Case('1 server, new shape', new_shapes=True, turns=4),
     'untracked': Case('1 server, tracking off', tracking=False),
-    'multi': Case('100 servers', servers=100),
+    'multi': Case('100 servers', servers=100, turns=2),
     'burst': Case(
-        '32 requests at once', requests=32, at_once=32, new_shapes=True
+        '32 requests at once',
+        requests=32,
+        at_once=32,
+        new_shapes=True,
+        turns=2,
     ),
     'huge': Case('1,000 servers', servers=1000),
     'memory': Case(
@@ -40,21 +46,21 @@ CASES = {
 #: By number of hosts and case: the rounds for each contender. Tracking is
 #: turned off last.
 ROUNDS = {
-    14: {'seen': {STOCK: 100, PROTECTED: 100, FLOOR: 40}},
+    14: {'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40}},
     100: {
-        'seen': {STOCK: 30, PROTECTED: 60, FLOOR: 40},
-        'new': {STOCK: 20, PROTECTED: 30},
+        'seen': {STOCK: 20, PROTECTED: 40, FLOOR: 20},
+        'new': {STOCK: 20, PROTECTED: 20},
     },
     1000: {
         'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},
         'new': {STOCK: 12, PROTECTED: 20},
-        'multi': {STOCK: 2, PROTECTED: 4, FLOOR: 4},
-        'burst': {STOCK: 2, PROTECTED: 5, FLOOR: 3},
+        'multi': {STOCK: 2, PROTECTED: 6, FLOOR: 4},
+        'burst': {STOCK: 2, PROTECTED: 6, FLOOR: 2},
         'untracked': {STOCK: 4, PROTECTED: 60},
     },
     10000: {
-        'seen': {STOCK: 3, PROTECTED: 40, FLOOR: 40},
-        'new': {PROTECTED: 3},
+        'seen': {STOCK: 2, PROTECTED: 40, FLOOR: 40},
+        'new': {PROTECTED: 2},
         'huge': {PROTECTED: 2, FLOOR: 2},
         'memory': {PROTECTED: 50},
     },

@@ -45,6 +45,23 @@ class Result:
         return 1000 * servers / self.busy_ms
 
 
+def joined(parts: Sequence[Result]) -> Result:
+    """One contender's turns at one case, as one result."""
+    times = [time for part in parts for time in part.times_ms]
+    used = {
+        key: sum(p.per_request[key] * len(p.times_ms) for p in parts)
+        / len(times)
+        for key in parts[0].per_request
+    }
+    return dataclasses.replace(
+        parts[0],
+        times_ms=times,
+        busy_ms=sum(part.busy_ms for part in parts),
+        per_request=used,
+        worker_mb=[size for part in parts for size in part.worker_mb],
+    )
+
+
 class Verdict(NamedTuple):
     title: str
     measured: float

@@ -86,10 +86,7 @@ class Rig:
         self._wait_until_idle()
 
     def measure(self, name: str, contender: str, rounds: int) -> Result:
-        """Ctrl-C ends a case with the rounds that it has.
-
-        A case without tracking leaves it off.
-        """
+        """A case without tracking leaves it off."""
         case = plan.CASES[name]
         scheduler = SCHEDULERS.get(contender)
         if scheduler and not case.tracking:
@@ -102,12 +99,7 @@ class Rig:
         busy, sizes = 0.0, []
         before = self._meter.totals(scheduler)
         for _ in range(rounds):
-            try:
-                own, whole = self._round(case, send)
-            except KeyboardInterrupt:
-                if not times:
-                    raise
-                break
+            own, whole = self._round(case, send)
             times += own
             busy += whole
             if scheduler:
