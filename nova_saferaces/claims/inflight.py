@@ -24,15 +24,15 @@ _settling = threading.Lock()
 class InFlight:
     """One request's view of the claims of all others.
 
-    Make it before reading hosts or candidates: a claim that lands in between
-    is then counted twice for a moment, and never missed.
+    Make it before reading candidates, and `sort_out` before reading hosts: a
+    claim that lands in between is then counted twice for a moment, and never
+    missed.
     """
 
     def __init__(
         self,
         context: Any,
         look_back: float = 0,
-        tidy: bool = True,
         cells: Collection[Any] | None = None,
     ) -> None:
         """`look_back` is the age of the oldest candidates it will serve.
@@ -46,13 +46,23 @@ class InFlight:
         self._made_at = time.monotonic()
         #: Every entry that is open or newer than the horizon.
         self.recent = self._read()
-        self.entries = retire_finished(context, self.recent, tidy, cells)
-        self._over = _ids(self.recent) - _ids(self.entries)
+        #: Entries that any later answer from placement accounts for.
+        self.accounted = frozenset(
+            entry.id for entry in self.recent if entry.state != journal.PENDING
+        )
+
+    def sort_out(self, tidy: bool = True) -> list[journal.Entry]:
+        """Find the entries still in flight, and keep them in `entries`."""
+        self.entries = retire_finished(
+            self._context, self.recent, tidy, self._cells
+        )
         self._claimed = [
             entry for entry in self.entries if entry.state == journal.CLAIMED
         ]
-        #: Entries that any later answer from placement accounts for.
-        self.accounted = self._over | _ids(self._claimed)
+        self._done_with = (
+            _ids(self.recent) - _ids(self.entries) | self.accounted
+        )
+        return self.entries
 
     def is_quiet(self) -> bool:
         """Whether nothing was in flight a moment ago."""
@@ -69,7 +79,7 @@ class InFlight:
         self.entries = self._claimed + [
             entry
             for entry in self.recent
-            if entry.id not in self.accounted
+            if entry.id not in self._done_with
             and entry.state != journal.ABANDONED
         ]
         return [entry for entry in self.entries if entry.id not in known]
@@ -80,7 +90,7 @@ class InFlight:
     def is_exact(self, entries: Iterable[journal.Entry]) -> bool:
         """Whether none of `entries` can have been counted twice."""
         entries = list(entries)
-        if not _ids(entries) <= self.accounted:
+        if not _ids(entries) <= self._done_with:
             return False
         now = _servers_of(self._context, entries, self._cells)
         return all(

@@ -55,7 +55,10 @@ def _in_turn(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
     host = offer.service_host
     with groups.turn(group) as turn:
         members = groups.Members(
-            context, group, [instance_uuid], inflight.InFlight(context).entries
+            context,
+            group,
+            [instance_uuid],
+            inflight.InFlight(context).sort_out(),
         )
         if not members.allows(host, instance_uuid) or not claim.write():
             return False

@@ -25,8 +25,8 @@ from nova_saferaces.scheduler import commit
 from nova_saferaces.scheduler import observe
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
+from nova_saferaces.scheduler import recheck
 from nova_saferaces.scheduler import reserve
-from nova_saferaces.scheduler import reuse
 from nova_saferaces.scheduler import snapshot as snapshots
 
 CONF = cfg.CONF
@@ -145,7 +145,7 @@ class Driver:
         except outcomes.NoHosts as no_hosts:
             raise self._verdict(attempt, snapshot, no_hosts) from None
         chosen = [offer for choice in choices for _, offer in choice.options]
-        if snapshot.is_reused and not reuse.still_match(
+        if snapshot.is_reused and not recheck.still_match(
             attempt.request.context, snapshot.candidates, chosen, attempt.began
         ):
             journal.remove(entries)
@@ -161,8 +161,8 @@ class Driver:
     ) -> Exception:
         """Refuse only if another look could not find a host."""
         request = attempt.request
-        if snapshot.is_reused:
-            return outcomes.StartOver('no host among reused candidates')
+        if snapshot.may_overlook:
+            return outcomes.StartOver('no host among recent candidates')
         if not attempt.thorough and not request.is_move:
             # An earlier copy may be what took the last free slot.
             first = next(iter(snapshot.placing))

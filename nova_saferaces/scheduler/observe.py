@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 import functools
-import threading
 import time
 from typing import Any
 
@@ -12,18 +11,17 @@ from nova_saferaces import conf
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.scheduler import attempt as attempts
-from nova_saferaces.scheduler import background
 from nova_saferaces.scheduler import candidates
 from nova_saferaces.scheduler import commit
 from nova_saferaces.scheduler import hosts as hosts_module
 from nova_saferaces.scheduler import outcomes
+from nova_saferaces.scheduler import owner
+from nova_saferaces.scheduler import past_offers
 from nova_saferaces.scheduler import reuse
 from nova_saferaces.scheduler import snapshot
 
 # What was read a while ago, or for another request, serves for this long.
 _FRESH_FOR = 2
-# In all the offers that a worker remembers.
-_MAX_PROVIDERS = 30000
 
 
 class Observer:
@@ -32,32 +30,42 @@ class Observer:
     def __init__(self, host_manager: Any) -> None:
         self._host_manager = host_manager
         self._recent = reuse.Recent()
-        self._past = _PastOffers()
+        self._owner = owner.OwnerTrait()
+        self._past = past_offers.PastOffers()
 
     def observe(
         self, attempt: attempts.Attempt, unplaced: commit.Standings
     ) -> snapshot.Snapshot:
+        context = attempt.request.context
         spec = attempt.request.spec.obj_clone()
-        in_flight, members = self._others(attempt, spec, unplaced)
-        others_read_at = time.monotonic()
-
-        def read(providers: Collection[str]) -> hosts_module.Hosts:
-            if not providers:
-                return hosts_module.Hosts([])
-            return self._host_manager.read_hosts(
-                attempt.request.context.elevated(),
-                list(providers),
-                spec,
-                since=_lately(others_read_at),
+        max_age = 0 if attempt.number else reuse.window(len(unplaced))
+        in_flight = self._in_flight(context, spec)
+        manager = self._host_manager
+        with manager.current_view(_lately(attempt.began)) as aggregates:
+            with self._owner.presumed(spec, max_age) as is_presumed:
+                queries = candidates.queries_for(
+                    context, spec, manager, attempt.limit
+                )
+            ask = functools.partial(
+                candidates.Candidates,
+                context,
+                queries,
+                in_flight.accounted if in_flight else (),
             )
-
-        with self._host_manager.current_view(
-            _lately(attempt.began)
-        ) as aggregates:
-            offered, is_reused = self._candidates(
-                attempt, spec, unplaced, in_flight, aggregates, read
+            search = self._recent.search(
+                context, queries, aggregates, max_age, ask
             )
-            source = read(offered.summaries)
+            # While placement works:
+            members = _sort_out(in_flight, attempt, spec, unplaced)
+            read_hosts = functools.partial(
+                self._hosts, context.elevated(), spec, time.monotonic()
+            )
+            if search.is_under_way() and manager.shares_hosts:
+                read_hosts(self._past.like(queries))
+            offered, is_reused = search.result()
+            if not is_reused:
+                self._past.note(queries, offered.summaries)
+            source = read_hosts(offered.summaries)
         hosts = source.states
         if attempt.request.ignore_hosts:
             # The source of an earlier evacuation destroys its copy on return.
@@ -67,6 +75,7 @@ class Observer:
             spec=spec,
             candidates=offered,
             is_reused=is_reused,
+            may_overlook=is_reused or is_presumed,
             hosts=hosts,
             source=source,
             is_pure=self._host_manager.is_pure,
@@ -76,96 +85,46 @@ class Observer:
             shunned=attempt.shunned,
         )
 
-    def _others(
-        self, attempt: attempts.Attempt, spec: Any, unplaced: Collection[str]
-    ) -> tuple[inflight.InFlight | None, groups.Members | None]:
-        context, group = attempt.request.context, groups.group_of(spec)
-        if not group and not conf.is_on('count_claims_in_flight'):
-            return None, None
-        in_flight = inflight.InFlight(
-            context,
-            self._recent.look_back(),
-            tidy=not attempt.is_dry_run,
-            # A group's members count in every cell.
-            cells=None if group else self._host_manager.cells_for(spec),
-        )
-        if not group:
-            return in_flight, None
-        members = groups.Members(
-            context, group, unplaced, in_flight.entries, attempt.suspects
-        )
-        if members.policy == groups.AFFINITY and not members.are_all_found:
-            raise outcomes.Refusal(
-                "a group member's cell did not answer",
-                outcomes.NOT_ENOUGH_HOSTS,
-            )
-        return in_flight, members
+    def _in_flight(self, context: Any, spec: Any) -> inflight.InFlight | None:
+        look_back = self._recent.look_back()
+        if groups.group_of(spec):
+            # Its members count in every cell.
+            return inflight.InFlight(context, look_back)
+        if conf.is_on('count_claims_in_flight'):
+            cells = self._host_manager.cells_for(spec)
+            return inflight.InFlight(context, look_back, cells)
+        return None
 
-    def _candidates(
-        self,
-        attempt: attempts.Attempt,
-        spec: Any,
-        unplaced: Collection[str],
-        in_flight: inflight.InFlight | None,
-        aggregates: Any,
-        read_hosts: Callable[[Collection[str]], object],
-    ) -> tuple[candidates.Candidates, bool]:
-        context = attempt.request.context
-        queries = candidates.queries_for(
-            context, spec, self._host_manager, attempt.limit
-        )
-        search = functools.partial(
-            candidates.Candidates,
-            context,
-            queries,
-            in_flight.accounted if in_flight else (),
+    def _hosts(
+        self, context: Any, spec: Any, since: float, providers: Collection[str]
+    ) -> hosts_module.Hosts:
+        if not providers:
+            return hosts_module.Hosts([])
+        return self._host_manager.read_hosts(
+            context, list(providers), spec, _lately(since)
         )
 
-        def ask() -> candidates.Candidates:
-            kind = _without_amounts(queries)
-            likely = self._past.get(kind)
-            if likely and self._host_manager.shares_hosts:
-                searching = background.start(context, search)
-                read_hosts(likely)
-                answer = searching.result()
-            else:
-                answer = search()
-            self._past.note(kind, frozenset(answer.summaries))
-            return answer
 
-        max_age = 0 if attempt.number else reuse.window(len(unplaced))
-        return self._recent.get(queries, aggregates, max_age, ask)
-
-
-class _PastOffers:
-    """The providers that placement last offered for each kind of query."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        #: Oldest first.
-        self._offers: dict[str, frozenset[str]] = {}
-
-    def get(self, kind: str) -> frozenset[str] | None:
-        return self._offers.get(kind)
-
-    def note(self, kind: str, providers: frozenset[str]) -> None:
-        with self._lock:
-            self._offers.pop(kind, None)
-            self._offers[kind] = providers
-            # The kinds count too, since users can make up any number.
-            size = sum(len(each) + 100 for each in self._offers.values())
-            while size > _MAX_PROVIDERS:
-                size -= len(self._offers.pop(next(iter(self._offers)))) + 100
+def _sort_out(
+    in_flight: inflight.InFlight | None,
+    attempt: attempts.Attempt,
+    spec: Any,
+    unplaced: Collection[str],
+) -> groups.Members | None:
+    """Returns the other members of the request's group, if it has one."""
+    entries = in_flight.sort_out(not attempt.is_dry_run) if in_flight else []
+    group = groups.group_of(spec)
+    if not group:
+        return None
+    members = groups.Members(
+        attempt.request.context, group, unplaced, entries, attempt.suspects
+    )
+    if members.policy == groups.AFFINITY and not members.are_all_found:
+        raise outcomes.Refusal(
+            "a group member's cell did not answer", outcomes.NOT_ENOUGH_HOSTS
+        )
+    return members
 
 
 def _lately(but_after: float) -> float:
     return max(but_after, time.monotonic() - _FRESH_FOR)
-
-
-def _without_amounts(queries: Sequence[Any]) -> str:
-    return '&'.join(
-        parameter
-        for query in queries
-        for parameter in query.to_querystring().split('&')
-        if not parameter.startswith('resources')
-    )

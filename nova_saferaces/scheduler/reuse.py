@@ -7,10 +7,7 @@ again for the hosts that are chosen.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-import dataclasses
-import functools
-import itertools
+from collections.abc import Callable, Sequence
 import math
 import threading
 import time
@@ -19,7 +16,6 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_saferaces import conf
-from nova_saferaces import placement
 from nova_saferaces.scheduler import background
 from nova_saferaces.scheduler import candidates as candidates_module
 
@@ -31,7 +27,8 @@ MIN_PROVIDERS = 50
 _MAX_SERVERS = 3
 # In all the answers that a worker keeps. Each takes a few kilobytes.
 _MAX_PROVIDERS = 30000
-_READS_AT_ONCE = 3
+
+Ask = Callable[[], candidates_module.Candidates]
 
 
 def window(server_count: int) -> float:
@@ -44,20 +41,56 @@ def window(server_count: int) -> float:
     return float(CONF.saferaces.candidate_reuse) if allowed else 0
 
 
-@dataclasses.dataclass
 class _Slot:
-    aggregates: Any
-    asked_at: float = dataclasses.field(default_factory=time.monotonic)
-    answered: threading.Event = dataclasses.field(
-        default_factory=threading.Event
-    )
-    # Age counts from here, or the answers that take placement longest, and
-    # are most worth keeping, would be too old on arrival.
-    answered_at: float = math.inf
-    candidates: candidates_module.Candidates | None = None
+    """One query to placement, which is under way once this is made."""
 
-    def is_younger_than(self, seconds: float) -> bool:
-        return seconds > 0 and time.monotonic() - self.answered_at < seconds
+    def __init__(self, context: Any, aggregates: Any, ask: Ask) -> None:
+        self.aggregates = aggregates
+        self.asked_at = time.monotonic()
+        # Age counts from here, or the answers that take placement longest,
+        # and are most worth keeping, would be too old on arrival.
+        self._answered_at = math.inf
+        self.size = 1
+        #: The answer, if it has come and can serve others.
+        self.candidates: candidates_module.Candidates | None = None
+        self.answer = background.start(context, lambda: self._keep(ask))
+
+    def _keep(self, ask: Ask) -> candidates_module.Candidates:
+        try:
+            answer = ask()
+            self.size = max(1, len(answer.summaries))
+            if _is_reusable(answer):
+                self.candidates = answer
+            return answer
+        finally:
+            self._answered_at = time.monotonic()
+
+    def is_young(self, max_age: float) -> bool:
+        return max_age > 0 and time.monotonic() - self._answered_at < max_age
+
+    def is_of_use(self) -> bool:
+        return not self.answer.done() or self.candidates is not None
+
+
+class Search:
+    """One request's wait for candidates."""
+
+    def __init__(self, slot: _Slot, is_shared: bool, ask: Ask) -> None:
+        self._slot = slot
+        self._is_shared = is_shared
+        self._ask = ask
+
+    def is_under_way(self) -> bool:
+        return not self._slot.answer.done()
+
+    def result(self) -> tuple[candidates_module.Candidates, bool]:
+        """The candidates, and whether another request asked for them."""
+        if not self._is_shared:
+            return self._slot.answer.result(), False
+        self._slot.answer.exception()  # Waits, and raises nothing.
+        if self._slot.candidates:
+            return self._slot.candidates, True
+        return self._ask(), False
 
 
 class Recent:
@@ -73,49 +106,40 @@ class Recent:
             kept = [
                 slot.asked_at
                 for slot in self._slots.values()
-                if slot.is_younger_than(max_age)
-                and (slot.candidates or not slot.answered.is_set())
+                if slot.is_young(max_age) and slot.is_of_use()
             ]
         return now - min(kept, default=now)
 
-    def get(
+    def search(
         self,
+        context: Any,
         queries: Sequence[Any],
         aggregates: Any,
         max_age: float,
-        ask: Callable[[], candidates_module.Candidates],
-    ) -> tuple[candidates_module.Candidates, bool]:
-        """Returns candidates, and whether another request asked for them."""
+        ask: Ask,
+    ) -> Search:
+        """Begin to `ask`, unless another request has. Does not wait."""
         shape = tuple(query.to_querystring() for query in queries)
         with self._lock:
             self._drop_old(aggregates)
             slot = self._slots.get(shape)
-            if slot is None or not slot.is_younger_than(max_age):
-                slot, mine = None, _Slot(aggregates)
-                self._slots.pop(shape, None)
-                self._slots[shape] = mine
-        if slot is not None:
-            slot.answered.wait()
-            if slot.candidates:
-                return slot.candidates, True
-            return ask(), False
-        try:
-            answer = ask()
-            if _is_reusable(answer):
-                mine.candidates = answer
-            return answer, False
-        finally:
-            mine.answered_at = time.monotonic()
-            mine.answered.set()
+            if slot and slot.is_young(max_age):
+                if slot.is_of_use():
+                    return Search(slot, True, ask)
+                # The next answer would serve nobody else either.
+                return Search(_Slot(context, aggregates, ask), False, ask)
+            self._slots.pop(shape, None)
+            self._slots[shape] = slot = _Slot(context, aggregates, ask)
+            return Search(slot, False, ask)
 
     def _drop_old(self, aggregates: Any) -> None:
         max_age, space = window(1), _MAX_PROVIDERS
         for shape, slot in reversed(list(self._slots.items())):
-            space -= len(slot.candidates.summaries) if slot.candidates else 1
+            space -= slot.size
             if (
                 space < 0
                 or not _are_alike(slot.aggregates, aggregates)
-                or not slot.is_younger_than(max_age)
+                or not slot.is_young(max_age)
             ):
                 del self._slots[shape]
 
@@ -126,7 +150,7 @@ def _are_alike(one: Any, other: Any) -> bool:
 
 
 def _is_reusable(candidates: candidates_module.Candidates) -> bool:
-    """Whether `still_match` can judge these candidates."""
+    """Whether `recheck` can judge these candidates."""
     summaries = candidates.summaries
     if len(summaries) < MIN_PROVIDERS:
         return False
@@ -139,85 +163,3 @@ def _is_reusable(candidates: candidates_module.Candidates) -> bool:
         'MISC_SHARES_VIA_AGGREGATE' in summary['traits']
         for summary in summaries.values()
     )
-
-
-def still_match(
-    context: Any,
-    candidates: candidates_module.Candidates,
-    chosen: Iterable[Any],
-    since: float = math.inf,
-) -> bool:
-    """Whether placement offered the `chosen` candidates at or after `since`.
-
-    Reading a provider's traits costs far less than an `in_tree` query, and
-    does not grow with the cloud.
-    """
-    began = time.monotonic()
-    confirmed = candidates.confirmed_at
-    doubted = {
-        providers
-        for providers in map(_providers_of, chosen)
-        if confirmed.get(providers, candidates.asked_at) < since
-    }
-    summaries = candidates.summaries
-    lineages = [
-        {provider, summaries[provider]['root_provider_uuid']}
-        for provider in frozenset().union(*doubted)
-    ]
-    everyone = set().union(*lineages)
-    group = candidates.queries[0]._rg_by_id.get(None)
-    has_aggregates = group and (group.aggregates or group.forbidden_aggregates)
-    topics = ('traits', 'aggregates') if has_aggregates else ('traits',)
-    now = _read_all(context, candidates.version, everyone, topics)
-    if any(now[p, 'traits'] != set(summaries[p]['traits']) for p in everyone):
-        return False
-    for lineage in lineages if has_aggregates else ():
-        member_of = {a for p in lineage for a in now[p, 'aggregates'] or ()}
-        if member_of & group.forbidden_aggregates:
-            return False
-        if not all(map(member_of.intersection, group.aggregates)):
-            return False
-    confirmed.update(dict.fromkeys(doubted, began))
-    return True
-
-
-def _providers_of(candidate: Any) -> frozenset[str]:
-    return frozenset(candidate['allocations']).union(
-        *candidate['mappings'].values()
-    )
-
-
-def _read_all(
-    context: Any,
-    version: str | None,
-    providers: Iterable[str],
-    topics: Iterable[str],
-) -> dict[tuple[str, str], set[str] | None]:
-    """Each provider's traits or aggregates; None if it is gone."""
-
-    def read(share: list[tuple[str, str]]) -> dict[Any, Any]:
-        client, found = placement.Client(), {}
-        for provider, topic in share:
-            response = client.get(
-                f'/resource_providers/{provider}/{topic}',
-                version=version,
-                global_request_id=context.global_id,
-            )
-            found[provider, topic] = (
-                set(response.json()[topic]) if response.ok else None
-            )
-        return found
-
-    wanted = list(itertools.product(providers, topics))
-    if not wanted:
-        return {}
-    own, *others = (wanted[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
-    reading = [
-        background.start(context, functools.partial(read, share))
-        for share in others
-        if share
-    ]
-    answers = read(own)
-    for each in reading:
-        answers.update(each.result())
-    return answers

@@ -85,6 +85,8 @@ class Snapshot:
     spec: Any
     candidates: candidates_module.Candidates
     is_reused: bool
+    #: Whether it rests on what was learnt before the request began.
+    may_overlook: bool
     #: By node UUID. Filters only ever see copies.
     hosts: dict[str, Any]
     source: hosts_module.Hosts

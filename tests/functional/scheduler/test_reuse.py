@@ -85,7 +85,7 @@ class Reuse(synthetic.Cloud):
     def test_requests_at_once_share_one_search(self):
         # The first search waits until all have come to ask.
         meeting = self.meeting(4)
-        self.wrap(reuse.Recent, 'get', meeting.before)
+        self.wrap(reuse.Recent, 'search', meeting.before)
         answers = interleave.at_once(
             *(
                 functools.partial(self.select, self.spec(), [server])
