@@ -7,10 +7,9 @@ run in `services`, when a service that we protect is built.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 import importlib
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from oslo_config import cfg
 from oslo_config import sources

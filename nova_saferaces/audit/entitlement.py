@@ -29,7 +29,7 @@ class Entitlement:
         self._row = row
         self._node = node
         self._topology = topology
-        self._read_size = functools.cache(read_size)
+        self._read_size = functools.lru_cache(None)(read_size)
 
     def on_own_host(self, amounts: Amounts) -> Amounts:
         return {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import contextlib
 import json
 import os
-from typing import IO, Any
+from typing import IO, Any, Dict
 
 from oslo_utils import timeutils
 
@@ -15,7 +15,7 @@ from nova_saferaces import causes
 FORMAT = 'nova-saferaces-repair'
 VERSION = 1
 
-Entry = dict[str, Any]
+Entry = Dict[str, Any]
 
 _COMMON = {'number': int, 'kind': str, 'subject': str}
 _FIELDS: dict[str, dict[str, type]] = {

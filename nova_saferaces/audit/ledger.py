@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import dataclasses
 import datetime
 import email.utils
-from typing import Any
+from typing import Any, Dict
 
 from oslo_log import log as logging
 
@@ -22,7 +22,7 @@ _VERSION = '1.38'
 # For answers that cover the whole cloud.
 _PATIENCE = 4
 
-Resources = dict[str, int]
+Resources = Dict[str, int]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 import time
@@ -52,10 +53,11 @@ class Pace:
             for item in self.walk(doing, items):
                 yield item, work(item)
             return
-        pool = futures.ThreadPoolExecutor(self._width)
-        try:
-            results = pool.map(work, items)
-            for item in self.walk(doing, items):
-                yield item, next(results)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with futures.ThreadPoolExecutor(self._width) as pool:
+            due = collections.deque(pool.submit(work, item) for item in items)
+            try:
+                for item in self.walk(doing, items):
+                    yield item, due.popleft().result()
+            finally:
+                for future in due:
+                    future.cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 import datetime
-from typing import Any
+from typing import Any, Dict
 
 from oslo_db import exception as db_exc
 import sqlalchemy as sa
@@ -29,7 +29,7 @@ _TABLES = {
     )
 }
 
-Values = dict[str, Any]
+Values = Dict[str, Any]
 
 
 def change(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
 import time
-from typing import Any
+from typing import Any, Dict
 
 from nova.scheduler.client import report
 from oslo_config import cfg
@@ -20,7 +20,7 @@ LOG = logging.getLogger(__name__)
 _WITHOUT_GENERATIONS = '1.27'
 
 #: Amounts by provider and resource class.
-Amounts = dict[str, dict[str, int]]
+Amounts = Dict[str, Dict[str, int]]
 
 
 class Refused(Exception):

@@ -13,14 +13,14 @@ import fcntl
 import itertools
 import json
 import pathlib
-from typing import Any
+from typing import Any, Dict
 
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 #: {family: {service: {label: numbers}}}. A counter has one number; a
 #: histogram has its sum and then a count for each bucket. The family
 #: 'findings' is [time, {kind: count}] instead.
-Totals = dict[str, Any]
+Totals = Dict[str, Any]
 
 
 def note(

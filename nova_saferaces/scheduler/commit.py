@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import json
-from typing import Any
+from typing import Any, Mapping
 import uuid
 
 from nova import objects

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 import contextlib
-from typing import Any
+from typing import Any, List
 
 from nova import exception
 from oslo_config import cfg
@@ -39,7 +39,7 @@ _STALE = (
     allocations.Refused,
 )
 
-Answer = list[list[Any]]
+Answer = List[List[Any]]
 
 
 class Driver:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 import copy
-from typing import Any, Optional
+from typing import Any, Callable, Dict, FrozenSet, Optional
 
 from nova.scheduler import host_manager
 
@@ -24,10 +23,10 @@ _MUTABLE = (
 
 #: Given a host's name, returns a new dict of its instances by UUID. Given
 #: UUIDs too, it may leave out all others.
-InstanceSource = Callable[[str, Optional[frozenset[str]]], dict[str, Any]]
+InstanceSource = Callable[[str, Optional[FrozenSet[str]]], Dict[str, Any]]
 
 
-class Copies(dict[int, Any]):
+class Copies(Dict[int, Any]):
     """The memo of `copy.deepcopy`, kept for a whole request."""
 
     def __deepcopy__(self, memo: Any) -> Copies:

@@ -83,7 +83,9 @@ def expected(instance_uuid: str) -> Any:
     """A server that is on its way to a host, and maybe in no cell yet."""
     context = nova_context.get_admin_context()
     stub = objects.Instance(context, uuid=instance_uuid)
-    record = functools.cache(lambda: _record_of(context, instance_uuid))
+    record = functools.lru_cache(None)(
+        lambda: _record_of(context, instance_uuid)
+    )
     stub.obj_load_attr = lambda name: setattr(
         stub, name, getattr(record(), name)
     )

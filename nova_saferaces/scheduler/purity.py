@@ -7,11 +7,11 @@ class enabled, Nova's own handlers do all the work.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 import datetime
 import logging
 import operator
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 from oslo_config import cfg
 from oslo_utils import timeutils

@@ -7,11 +7,11 @@ again for the hosts that are chosen.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 import math
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
 from oslo_config import cfg
 

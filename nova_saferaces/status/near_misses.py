@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import difflib
 import pathlib
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Tuple
 import unicodedata
 
 from oslo_config import cfg
@@ -20,7 +20,7 @@ _OPTIONS = {'driver', *(option.name for option in conf.OPTIONS)}
 _ONLY_OURS = _OPTIONS - {'driver', 'host_manager', 'scheduler_driver'}
 _SWALLOWED = re.compile(r'\n(config_source|\[saferaces\]|\w+(?=\s*[=:]))')
 
-Finding = tuple[str, str]
+Finding = Tuple[str, str]
 
 
 class _Setting(NamedTuple):

@@ -23,7 +23,7 @@ TOPOLOGY = Topology(
         for name in ('a', 'b', 'retired', 'metal')
     },
     {
-        name: Provider(name, name.removesuffix('-gpu'))
+        name: Provider(name, name.replace('-gpu', ''))
         for name in 'a a-gpu b b-gpu retired purged metal storage'.split()
     },
 )
