@@ -22,6 +22,7 @@ from lab.faults.history import History
 from lab.faults.message_proxy import MessageProxy
 from lab.faults.placement_proxy import PlacementProxy
 from lab.faults.plan import Step
+from lab.faults.proxy import Proxy
 from lab.services import CONTROL_KINDS
 
 LOG = logging.getLogger(__name__)
@@ -107,9 +108,7 @@ class Injector:
             while not self._lab.is_ready(name) and time.time() < deadline:
                 time.sleep(0.5)
 
-    def _tamper(
-        self, step: Step, proxy: PlacementProxy | MessageProxy
-    ) -> None:
+    def _tamper(self, step: Step, proxy: Proxy) -> None:
         with self._turns[step.role]:
             fault = self._begin(step.kind, step.role)
             with proxy.inflicting(fault):

@@ -17,7 +17,7 @@ import socketserver
 import struct
 import threading
 
-from lab.faults.history import Fault
+from lab.faults.proxy import Proxy
 
 LOSE = 'lose'
 DUPLICATE = 'duplicate'
@@ -66,7 +66,7 @@ def read_frames(stream: io.BufferedIOBase) -> Iterator[Frame]:
         yield Frame(kind, channel, rest[:-1])
 
 
-class MessageProxy(socketserver.ThreadingTCPServer):
+class MessageProxy(Proxy, socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
@@ -75,20 +75,11 @@ class MessageProxy(socketserver.ThreadingTCPServer):
         self.port = self.server_address[1]
         self.broker_port = 0
         self._random = random.Random(seed)
-        self._fault: Fault | None = None
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def close(self) -> None:
         self.shutdown()
         self.server_close()
-
-    @contextlib.contextmanager
-    def inflicting(self, fault: Fault) -> Iterator[None]:
-        self._fault = fault
-        try:
-            yield
-        finally:
-            self._fault = None
 
     def fate(self, body: bytes) -> str | None:
         fault = self._fault

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 import contextlib
 import http.client
 import http.server
@@ -15,8 +14,8 @@ from typing import Any
 import urllib.parse
 
 from lab.faults.history import FailedCall
-from lab.faults.history import Fault
 from lab.faults.history import History
+from lab.faults.proxy import Proxy
 
 DOWN = 'down'
 SLOW = 'slow'
@@ -30,7 +29,7 @@ UPSTREAM_TIMEOUT = 60
 Reply = tuple[int, list[tuple[str, str]], bytes]
 
 
-class PlacementProxy:
+class PlacementProxy(Proxy):
     """Listens on one port per kind of caller, to know whom it failed."""
 
     def __init__(self, history: History, longest_delay: float) -> None:
@@ -38,7 +37,6 @@ class PlacementProxy:
         self._history = history
         self._longest_delay = longest_delay
         self._random = random.Random(history.seed)
-        self._fault: Fault | None = None
         self._servers: list[_Server] = []
 
     def listen(self, caller: str) -> str:
@@ -51,14 +49,6 @@ class PlacementProxy:
         for server in self._servers:
             server.shutdown()
             server.server_close()
-
-    @contextlib.contextmanager
-    def inflicting(self, fault: Fault) -> Iterator[None]:
-        self._fault = fault
-        try:
-            yield
-        finally:
-            self._fault = None
 
     def exchange(
         self, caller: str, method: str, path: str, headers: Any, body: bytes
