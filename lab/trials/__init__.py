@@ -1,5 +1,5 @@
 """Races that need control of processes or messages, and so are not probes.
 
 A scenario is a function that takes a Stage, runs once, and returns an
-Outcome. The tests and `tools/lab trials` share them.
+Observation. The tests and `tools/lab trials` share them.
 """

@@ -13,12 +13,12 @@ from lab import waiting
 from lab.trials import fanout
 from lab.trials import views
 from lab.trials.stage import Aggregate
-from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
-from lab.trials.stage import at_once
+from nova_saferaces.probes import pacing
+from nova_saferaces.probes.races.base import Observation
 
 
-def lost_fanout(stage: Stage) -> Outcome:
+def lost_fanout(stage: Stage) -> Observation:
     """An aggregate change whose fanout never arrives."""
     old, new = stage.lab.names('compute')[:2]
     aggregate = stage.aggregate([old])
@@ -32,7 +32,7 @@ def lost_fanout(stage: Stage) -> Outcome:
     return views.all_see(stage, aggregate.extra_specs, [new])
 
 
-def respawned_workers(stage: Stage) -> Outcome:
+def respawned_workers(stage: Stage) -> Observation:
     """Create an aggregate, then kill the schedulers' workers."""
     lab = stage.lab
     host = lab.names('compute')[0]
@@ -52,7 +52,7 @@ def respawned_workers(stage: Stage) -> Outcome:
     return views.all_see(stage, aggregate.extra_specs, [host])
 
 
-def many_add_hosts(stage: Stage) -> Outcome:
+def many_add_hosts(stage: Stage) -> Observation:
     """200 add-host calls at once, over as few aggregates as that takes."""
     hosts = stage.lab.names('compute')
     pairs = (
@@ -69,7 +69,7 @@ def many_add_hosts(stage: Stage) -> Outcome:
             return error.http_status
         return 200
 
-    statuses = collections.Counter(at_once(add, calls))
+    statuses = collections.Counter(pacing.at_once(add, calls))
     wanted = collections.defaultdict(list)
     for aggregate, host in calls:
         wanted[aggregate.uuid].append(host)
@@ -79,7 +79,7 @@ def many_add_hosts(stage: Stage) -> Outcome:
         or sorted(stage.providers(member_of=uuid).values()) != wanted[uuid]
         for uuid, aggregate in aggregates.items()
     )
-    return Outcome(
+    return Observation(
         statuses[200] == len(calls) and not amiss,
         f'statuses {dict(statuses)}; {amiss} of {len(aggregates)} aggregates '
         f'amiss in Nova or placement',

@@ -12,9 +12,9 @@ from lab import mariadb
 from lab import waiting
 from lab.cloud import Lab
 from lab.errors import LabError
-from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
 from lab.trials.stage import in_pool
+from nova_saferaces.probes.races.base import Observation
 
 MOST_CONFLICTS = 20
 
@@ -22,19 +22,19 @@ MOST_CONFLICTS = 20
 _CLAIM = re.compile(rb'"(?:PUT|POST) /allocations[^"]*" status: (\d+)')
 
 
-def failing_host(stage: Stage) -> Outcome:
+def failing_host(stage: Stage) -> Observation:
     """10 servers in one request on 10 hosts, one of which fails spawns."""
     stage.lab.spawn_faults.fail_on(stage.lab.names('compute')[0])
     return _ten_on_ten_hosts(stage)
 
 
-def failing_first_spawns(stage: Stage) -> Outcome:
+def failing_first_spawns(stage: Stage) -> Observation:
     """The same request, where every server's first spawn fails."""
     stage.lab.spawn_faults.fail_first()
     return _ten_on_ten_hosts(stage)
 
 
-def killed_scheduler(stage: Stage) -> Outcome:
+def killed_scheduler(stage: Stage) -> Observation:
     """kill -9 a scheduler while it claims for a 50-server request."""
     lab = stage.lab
     before = stage.usage()
@@ -61,7 +61,7 @@ def killed_scheduler(stage: Stage) -> Outcome:
     return _all_active(stage, name, 50, before)
 
 
-def exact_fill(stage: Stage) -> Outcome:
+def exact_fill(stage: Stage) -> Observation:
     """80 requests at once that exactly fill ten hosts."""
     aggregate = stage.aggregate(stage.lab.names('compute')[:10])
     flavor = stage.flavor(aggregate.extra_specs)
@@ -74,7 +74,7 @@ def exact_fill(stage: Stage) -> Outcome:
     if not statuses:
         raise LabError("Placement's log shows no claim.")
     conflicts = statuses[b'409']
-    return Outcome(
+    return Observation(
         right and conflicts <= MOST_CONFLICTS,
         f'{text}; {conflicts} placement conflicts',
     )
@@ -93,7 +93,7 @@ def _calling_placement(lab: Lab) -> str | None:
     return None
 
 
-def _ten_on_ten_hosts(stage: Stage) -> Outcome:
+def _ten_on_ten_hosts(stage: Stage) -> Observation:
     faults = stage.lab.spawn_faults
     stage.callback(faults.clear)
     aggregate = stage.aggregate(stage.lab.names('compute')[:10])
@@ -106,7 +106,7 @@ def _ten_on_ten_hosts(stage: Stage) -> Outcome:
     right, text = _all_active(stage, name, 10, before)
     if right and not faults.struck():
         raise LabError('No spawn failed, so nothing was tried.')
-    return Outcome(right, f'{text}; {len(faults.struck())} failed a spawn')
+    return Observation(right, f'{text}; {len(faults.struck())} failed a spawn')
 
 
 def _all_active(
@@ -114,7 +114,7 @@ def _all_active(
     name: str,
     count: int,
     usage_before: collections.Counter[tuple[str, str]],
-) -> Outcome:
+) -> Observation:
     servers = stage.built(name, count)
     statuses = collections.Counter(server['status'] for server in servers)
     providers = {host: uuid for uuid, host in stage.providers().items()}
@@ -137,7 +137,7 @@ def _all_active(
     text = ', '.join(f'{n} {status}' for status, n in sorted(statuses.items()))
     text += f'; {claims} allocations'
     if statuses['ACTIVE'] != count:
-        return Outcome(False, text)
+        return Observation(False, text)
     if by_consumer != expected or by_provider != total:
-        return Outcome(False, f'{text}, not matching the servers')
-    return Outcome(True, text)
+        return Observation(False, f'{text}, not matching the servers')
+    return Observation(True, text)

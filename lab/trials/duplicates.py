@@ -9,10 +9,10 @@ from typing import Any
 from nova import exception
 import oslo_messaging
 
-from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
-from lab.trials.stage import at_once as call_at_once
 from lab.trials.stage import in_pool
+from nova_saferaces.probes import pacing
+from nova_saferaces.probes.races.base import Observation
 
 # One server leaves no room for its double on the same host. With room, stock
 # Nova may choose that host again and so be right by luck.
@@ -20,17 +20,19 @@ _LARGE_MB = 100 * 1024
 _SMALL_MB = 128
 
 
-def in_turn(stage: Stage, count: int = 1) -> Outcome:
+def in_turn(stage: Stage, count: int = 1) -> Observation:
     """The same request to one scheduler and then to the other."""
     return _send_twice(stage, count, lambda ask, names: list(map(ask, names)))
 
 
-def at_once(stage: Stage, count: int = 1) -> Outcome:
+def at_once(stage: Stage, count: int = 1) -> Observation:
     """The same request to two schedulers at the same moment."""
-    return _send_twice(stage, count, call_at_once)
+    return _send_twice(stage, count, pacing.at_once)
 
 
-def _send_twice(stage: Stage, count: int, send: Callable[..., Any]) -> Outcome:
+def _send_twice(
+    stage: Stage, count: int, send: Callable[..., Any]
+) -> Observation:
     size = _LARGE_MB if count == 1 else _SMALL_MB
     # Without CPUs, of which the hosts have too few for 1,000 servers.
     request = stage.request(
@@ -56,9 +58,9 @@ def _send_twice(stage: Stage, count: int, send: Callable[..., Any]) -> Outcome:
     for answer in (first, second):
         if isinstance(answer, Exception):
             name = type(answer).__name__.removesuffix('_Remote')
-            return Outcome(False, f'{name}; {claims}')
+            return Observation(False, f'{name}; {claims}')
     if first != second:
-        return Outcome(False, f'different hosts; {claims}')
+        return Observation(False, f'different hosts; {claims}')
     expected = [
         {(node, 'MEMORY_MB'): size, (node, 'DISK_GB'): 1} for node in first
     ]
@@ -66,7 +68,7 @@ def _send_twice(stage: Stage, count: int, send: Callable[..., Any]) -> Outcome:
     for allocation in expected:
         total.update(allocation)
     if by_provider != total:
-        return Outcome(False, f'same hosts, wrong by provider; {claims}')
+        return Observation(False, f'same hosts, wrong by provider; {claims}')
     if by_consumer != expected:
-        return Outcome(False, f'same hosts, wrong by consumer; {claims}')
-    return Outcome(True, f'same hosts; {claims}')
+        return Observation(False, f'same hosts, wrong by consumer; {claims}')
+    return Observation(True, f'same hosts; {claims}')

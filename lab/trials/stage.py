@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 import contextlib
 import functools
-import threading
 from typing import Any, NamedTuple, TypeVar
 import uuid
 
@@ -17,6 +16,7 @@ from lab import scheduler_rpc
 from lab import waiting
 from lab.cloud import Lab
 from lab.errors import LabError
+from nova_saferaces.probes import pacing
 
 T = TypeVar('T')
 R = TypeVar('R')
@@ -28,11 +28,6 @@ _USAGE = """
 SELECT p.uuid, resource_class_id AS kind, SUM(used) AS used FROM allocations
 JOIN resource_providers p ON p.id = resource_provider_id
 GROUP BY p.uuid, kind"""
-
-
-class Outcome(NamedTuple):
-    right: bool
-    text: str
 
 
 class Aggregate(NamedTuple):
@@ -104,7 +99,7 @@ class Stage(contextlib.ExitStack):
             'min_count': count,
             'max_count': count,
         }
-        at_once(
+        pacing.at_once(
             lambda body: self.compute.post('/servers', json=body),
             [{'server': server}] * requests,
         )
@@ -189,18 +184,6 @@ class Stage(contextlib.ExitStack):
 def in_pool(call: Callable[[T], R], items: Iterable[T]) -> list[R]:
     with futures.ThreadPoolExecutor(4) as pool:
         return list(pool.map(call, items))
-
-
-def at_once(call: Callable[[T], R], items: list[T]) -> list[R]:
-    """Like map(), with all of the calls let go at the same moment."""
-    barrier = threading.Barrier(len(items))
-
-    def run(item: T) -> R:
-        barrier.wait()
-        return call(item)
-
-    with futures.ThreadPoolExecutor(len(items)) as pool:
-        return list(pool.map(run, items))
 
 
 def _new_name() -> str:

@@ -20,16 +20,16 @@ from lab.trials import builds
 from lab.trials import changes
 from lab.trials import duplicates
 from lab.trials import variants
-from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
 from nova_saferaces.probes import catalog
 from nova_saferaces.probes import cloud as probe_cloud
 from nova_saferaces.probes import errors as probe_errors
 from nova_saferaces.probes import runner
+from nova_saferaces.probes.races.base import Observation
 
 LOG = logging.getLogger(__name__)
 
-Scenario = Callable[[Stage], Outcome]
+Scenario = Callable[[Stage], Observation]
 
 SCENARIOS: dict[str, Scenario] = {
     'added-hosts-seen': changes.add_hosts,
@@ -129,7 +129,7 @@ def _run_variant(lab: Lab, name: str, trials: int) -> runner.Result:
 
 
 def _run_scenario(lab: Lab, name: str, trials: int) -> runner.Result:
-    seen: list[Outcome] = []
+    seen: list[Observation] = []
     obstacle = None
     try:
         for number in range(1, trials + 1):
@@ -145,11 +145,4 @@ def _run_scenario(lab: Lab, name: str, trials: int) -> runner.Result:
     ) as error:
         obstacle = str(error).splitlines()[0]
         LOG.warning('%s: could not tell: %s', name, obstacle)
-    wrong = [outcome for outcome in seen if not outcome.right]
-    if wrong:
-        verdict, detail = runner.RACE, wrong[0].text
-    elif obstacle:
-        verdict, detail = runner.UNKNOWN, obstacle
-    else:
-        verdict, detail = runner.HELD, seen[-1].text
-    return runner.Result(name, verdict, len(wrong), len(seen), detail)
+    return runner.conclude(name, seen, obstacle)

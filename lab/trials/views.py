@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from nova import exception
 
-from lab.trials.stage import Outcome
 from lab.trials.stage import Stage
+from nova_saferaces.probes.races.base import Observation
 
 # More than half of any host's disk, so that no host takes two servers.
 _ONE_TO_A_HOST = {'resources:DISK_GB': '1500'}
@@ -16,7 +16,7 @@ _ONE_TO_A_HOST = {'resources:DISK_GB': '1500'}
 
 def all_see(
     stage: Stage, extra_specs: Mapping[str, str], members: Sequence[str]
-) -> Outcome:
+) -> Observation:
     """Whether a server for each member goes to just those hosts."""
     if len(members) > 1:
         extra_specs = {**extra_specs, **_ONE_TO_A_HOST}
@@ -38,7 +38,7 @@ def all_see(
                     seen = _describe(sorted(offered))
             answers[seen] += 1
     text = ', '.join(f'{n} saw {answer}' for answer, n in answers.items())
-    return Outcome(
+    return Observation(
         set(answers) == {_describe(members)},
         f'it has {_describe(members)}; of the workers, {text}',
     )

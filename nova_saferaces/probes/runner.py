@@ -86,7 +86,13 @@ def run_probe(
         obstacle = str(error)
         if not bench.stop.requested:
             bench.progress(f'{probe.name}: could not tell: {obstacle}')
+    return conclude(probe.name, seen, obstacle)
 
+
+def conclude(
+    name: str, seen: Sequence[base.Observation], obstacle: str | None
+) -> Result:
+    """One wrong trial is a race, even if an obstacle ended the trials."""
     wrong = [observation for observation in seen if not observation.right]
     if wrong:
         verdict, detail = RACE, wrong[0].text
@@ -94,7 +100,7 @@ def run_probe(
         verdict, detail = UNKNOWN, obstacle or 'no trial was run'
     else:
         verdict, detail = HELD, seen[-1].text
-    return Result(probe.name, verdict, len(wrong), len(seen), detail)
+    return Result(name, verdict, len(wrong), len(seen), detail)
 
 
 def _require_clean_slate(bench: bench_api.Bench) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-import dataclasses
+from typing import NamedTuple
 
 from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import errors
@@ -12,8 +12,7 @@ from nova_saferaces.probes import hosts as hosts_api
 from nova_saferaces.probes import tenant
 
 
-@dataclasses.dataclass(frozen=True)
-class Observation:
+class Observation(NamedTuple):
     right: bool
     text: str
 
