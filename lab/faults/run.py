@@ -41,7 +41,7 @@ def with_faults(
     protected: bool = True,
     only: Sequence[str] = (),
 ) -> records.Record:
-    with _running(directory, History(seed), protected) as run:
+    with running(directory, History(seed), protected) as run:
         with run.workload.running():
             injector = Injector(run.lab, run.record.history, *run.proxies)
             injector.run(plan.make(seed, count, only))
@@ -53,7 +53,7 @@ def with_rolling_restarts(
     directory: pathlib.Path, seed: int
 ) -> records.Record:
     history = History(seed, rolling=True, phases=[Phase(0, 'stock')])
-    with _running(directory, history, protected=False) as run:
+    with running(directory, history, protected=False) as run:
         for protected in True, False:
             with run.workload.running():
                 time.sleep(rolling.DWELL)
@@ -63,7 +63,7 @@ def with_rolling_restarts(
 
 
 @dataclasses.dataclass
-class _Run:
+class Run:
     lab: Lab
     proxies: tuple[PlacementProxy, MessageProxy]
     watcher: Watcher
@@ -90,9 +90,10 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _running(
+def running(
     directory: pathlib.Path, history: History, protected: bool
-) -> Iterator[_Run]:
+) -> Iterator[Run]:
+    """A new lab behind the proxies. The record is saved when it ends."""
     lab = Lab.create(directory, Spec(protected, settings=settings.COMMON))
     record = records.Record(history)
     with contextlib.ExitStack() as stack:
@@ -107,4 +108,4 @@ def _running(
         watcher = Watcher(lab, history)
         stack.callback(watcher.close)
         workload = Workload(prepared, watcher, history)
-        yield _Run(lab, (placement, messages), watcher, workload, record)
+        yield Run(lab, (placement, messages), watcher, workload, record)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import random
 import re
 import unittest
 
@@ -12,6 +13,8 @@ import lab
 from lab import services
 from lab import site
 from lab.trials import stage
+from nova_saferaces.probes import catalog
+from tests.cloud import programs
 
 LONG = os.environ.get('CLOUD_TESTS') == 'long'
 TRIALS = 5 if LONG else 1
@@ -54,6 +57,12 @@ def stop_shared_lab():
     """For a test that is about to start a whole lab of its own."""
     _running.clear()
     _exit_stack.close()
+
+
+def fault_seed():
+    seed = int(os.environ.get('FAULT_SEED', random.randrange(10**6)))
+    print(f'FAULT_SEED={seed}')
+    return seed
 
 
 class CloudTest(unittest.TestCase):
@@ -101,6 +110,20 @@ class CloudTest(unittest.TestCase):
         for _ in range(trials):
             right, text = self.play(scenario, **arguments)
             self.assertTrue(right, text)
+
+    def assert_probes_hold(self, names=catalog.DEFAULT, trials=1):
+        status, results = programs.probe(self.lab, names, trials)
+        self.assertEqual(set(names), set(results))
+        self.assertEqual(
+            [], [r for r in results.values() if r['verdict'] != 'held']
+        )
+        self.assertEqual(0, status)
+
+    def assert_says_it_is_protected(self):
+        for name in self.control:
+            kind = self.lab.services[name].kind
+            log = self.lab.log_path(name).read_text()
+            self.assertIn(f'protects this {kind}', log, name)
 
     def assert_builds(self, count=2):
         with stage.Stage(self.lab) as new_stage:

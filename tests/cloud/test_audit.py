@@ -5,8 +5,6 @@ import contextlib
 import dataclasses
 import datetime
 import json
-import os
-import random
 import signal
 import subprocess
 import sys
@@ -219,10 +217,9 @@ class StockDamageTest(AuditTest):
 @base.long_form_only
 class UnderFaultsTest(AuditTest):
     def test_a_repair_loop_harms_nothing_and_one_pass_leaves_all_clean(self):
-        seed = int(os.environ.get('FAULT_SEED', random.randrange(10**6)))
-        print(f'FAULT_SEED={seed}')
+        seed = base.fault_seed()
         history = History(seed)
-        going = self.enterContext(run._running(self.directory, history, True))
+        going = self.enterContext(run.running(self.directory, history, True))
         self.lab = going.lab
         journals = self.lab.site.data('journals')
         with self.watching(going.watcher) as seen, self.repairing(journals):

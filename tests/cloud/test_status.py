@@ -1,7 +1,6 @@
 """status, explain and metrics, on two cells of real processes."""
 
 import contextlib
-import dataclasses
 import json
 import signal
 import socket
@@ -28,15 +27,13 @@ WRONG = 'not-the-password'
 class StatusTest(unittest.TestCase):
     """The tests run in order, and the later ones take services down."""
 
-    spec = lab.Spec(layout='two-tier')
-
     @classmethod
     def setUpClass(cls):
         base.stop_shared_lab()
         with socket.create_server(('127.0.0.1', 0)) as free:
             cls.port = free.getsockname()[1]
         settings = {'saferaces': {'metrics_port': cls.port}}
-        spec = dataclasses.replace(cls.spec, settings=settings)
+        spec = lab.Spec(layout='two-tier', settings=settings)
         stack = contextlib.ExitStack()
         cls.addClassCleanup(stack.close)
         cls.lab = stack.enter_context(

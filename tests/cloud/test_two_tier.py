@@ -6,9 +6,7 @@ from lab import ini
 from lab.trials import aggregates
 from lab.trials import builds
 from lab.trials import stage
-from nova_saferaces.probes import catalog
 from tests.cloud import base
-from tests.cloud import programs
 
 
 class TwoTierTest(base.CloudTest):
@@ -17,10 +15,7 @@ class TwoTierTest(base.CloudTest):
     def test_every_control_service_says_that_it_is_protected(self):
         api = psutil.Process(self.lab.pids('api')[0])
         self.assertEqual('uwsgi', api.name())
-        for name in self.control:
-            kind = self.lab.services[name].kind
-            log = self.lab.log_path(name).read_text()
-            self.assertIn(f'protects this {kind}', log, name)
+        self.assert_says_it_is_protected()
 
     def test_cell_conductors_reschedule_without_the_api_database(self):
         for name in ('conductor-cell1', 'conductor-cell2'):
@@ -51,9 +46,4 @@ class TwoTierTest(base.CloudTest):
 
     @base.long_form_only
     def test_the_probes_hold(self):
-        status, results = programs.probe(self.lab, catalog.DEFAULT, trials=1)
-
-        self.assertEqual(
-            [], [r for r in results.values() if r['verdict'] != 'held']
-        )
-        self.assertEqual(0, status)
+        self.assert_probes_hold()

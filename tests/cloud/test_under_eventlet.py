@@ -4,7 +4,6 @@ from lab.trials import aggregates
 from lab.trials import builds
 from lab.trials import duplicates
 from tests.cloud import base
-from tests.cloud import programs
 
 
 @base.long_form_only
@@ -21,11 +20,4 @@ class EventletTest(base.CloudTest):
         self.assert_holds(builds.killed_scheduler, trials=1)
 
     def test_the_probes_hold(self):
-        names = ['two-zones', 'add-hosts', 'anti-affinity', 'quota']
-
-        status, results = programs.probe(self.lab, names, trials=1)
-
-        self.assertEqual(
-            [], [r for r in results.values() if r['verdict'] != 'held']
-        )
-        self.assertEqual(0, status)
+        self.assert_probes_hold()

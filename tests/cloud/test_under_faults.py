@@ -1,7 +1,5 @@
 """Short fault runs. Each has a lab of its own, behind the fault proxies."""
 
-import os
-import random
 import unittest
 
 from lab.faults import plan
@@ -27,8 +25,7 @@ class FaultTest(unittest.TestCase):
     def setUp(self):
         base.stop_shared_lab()
         self.directory = base.ROOT / 'faults'
-        self.seed = int(os.environ.get('FAULT_SEED', random.randrange(10**6)))
-        print(f'FAULT_SEED={self.seed}')
+        self.seed = base.fault_seed()
 
     def judge(self, record):
         judged = verdict.check(record.snapshots, record.history)
