@@ -207,10 +207,14 @@ class Tenant:
             if ids.intersection(self._listed(status='BUILD')):
                 return False
             for shown in self._cloud.compute.get('/servers/detail')['servers']:
+                if shown['id'] not in ids:
+                    continue
+                if shown['status'] == 'ERROR' and 'fault' not in shown:
+                    # Older releases list the faults of only one cell.
+                    path = f'/servers/{shown["id"]}'
+                    shown = self._cloud.compute.get(path)['server']
                 # The fault is recorded a moment after the ERROR state.
-                if shown['id'] in ids and (
-                    shown['status'] == 'ACTIVE' or 'fault' in shown
-                ):
+                if shown['status'] == 'ACTIVE' or 'fault' in shown:
                     ended[shown['id']] = _as_server(shown)
             return len(ended) == len(ids)
 

@@ -249,6 +249,22 @@ class PreconditionTest(CloudTestCase):
         self.assertEqual(2, spawn.call_count)
 
 
+class TenantTest(CloudTestCase):
+    def test_a_fault_that_the_listing_leaves_out_is_found(self):
+        def as_if_in_another_cell(instances):
+            for instance in instances:
+                instance.fault = None
+
+        self.start()
+        self.patch(objects.InstanceList, 'fill_faults', as_if_in_another_cell)
+        bench = bench_api.Bench(self.cloud, timeout=20)
+        with bench.ledger.scope():
+            flavor = bench.flavor(bench.hosts, {**bench.small, 'VCPU': 99})
+            [server] = bench.tenant.boot(tenant.Boot(flavor))
+
+        self.assertTrue(server.no_valid_host, server)
+
+
 class CleanUpTest(CloudTestCase):
     def setUp(self):
         super().setUp()
