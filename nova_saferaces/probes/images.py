@@ -25,7 +25,7 @@ class Image:
 def choose(cloud: cloud_api.Cloud, wanted: str | None) -> Image:
     """The image of this name or ID, or else the smallest public one."""
     image = _find(cloud, wanted) if wanted else _smallest(cloud)
-    size = image.get('virtual_size') or image.get('size') or 0
+    size = int(image.get('virtual_size') or image.get('size') or 0)
     return Image(
         id=image['id'],
         name=image.get('name') or image['id'],
