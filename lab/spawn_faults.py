@@ -1,5 +1,7 @@
 """Spawn failures, switched by files that the computes look at."""
 
+from __future__ import annotations
+
 import pathlib
 import shutil
 

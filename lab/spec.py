@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import dataclasses
 import os
 import pathlib
 import sys
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 import urllib.parse
 
 from lab.errors import LabError

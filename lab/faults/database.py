@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
 import time
-from typing import Any
+from typing import Any, Callable, Dict, List
 
 import os_resource_classes
 
@@ -13,7 +12,7 @@ from lab import mariadb
 from lab.cloud import Lab
 from lab.faults import snapshot as snap
 
-Query = Callable[[str], list[dict[str, Any]]]
+Query = Callable[[str], List[Dict[str, Any]]]
 
 BUILD_REQUESTS = """
 SELECT instance_uuid AS uuid,

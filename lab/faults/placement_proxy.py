@@ -10,7 +10,7 @@ import random
 import re
 import threading
 import time
-from typing import Any
+from typing import Any, List, Tuple
 import urllib.parse
 
 from lab.faults.history import FailedCall
@@ -26,7 +26,7 @@ UUID = re.compile(r'[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}')
 HOP_HEADERS = {'connection', 'content-length', 'transfer-encoding'}
 UPSTREAM_TIMEOUT = 60
 
-Reply = tuple[int, list[tuple[str, str]], bytes]
+Reply = Tuple[int, List[Tuple[str, str]], bytes]
 
 
 class PlacementProxy(Proxy):

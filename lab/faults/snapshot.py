@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+from typing import Dict
 
-Resources = dict[str, int]
+Resources = Dict[str, int]
 
 MOVING = frozenset(
     'accepted queued preparing running pre-migrating migrating '

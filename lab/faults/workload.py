@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 import contextlib
 import functools
 import itertools
@@ -11,7 +11,7 @@ import logging
 import random
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
 from keystoneauth1 import exceptions as ks_exceptions
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Sequence
 import dataclasses
-from typing import Any
+from typing import Any, Dict
 
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
@@ -14,7 +14,7 @@ DEFAULT_HOST_COUNT = 14
 RETAG_ATTEMPTS = 20
 
 # Amounts by placement resource class.
-Resources = dict[str, int]
+Resources = Dict[str, int]
 
 
 @dataclasses.dataclass(frozen=True)
