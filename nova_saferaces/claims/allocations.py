@@ -143,6 +143,8 @@ def _write_over_empty_consumers(
             _post(context, changes, owner, generations=not expired)
             return
         except Changed:
+            if time.monotonic() >= deadline + patience:
+                raise
             time.sleep(min(1, patience / 4))
 
 

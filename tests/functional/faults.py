@@ -69,6 +69,16 @@ def unwell(send):
     return response
 
 
+def conflict(send):
+    response = requests.Response()
+    response.status_code = 409
+    response._content = (
+        b'{"errors": [{"code": "placement.concurrent_update",'
+        b' "detail": "consumer generation conflict"}]}'
+    )
+    return response
+
+
 def lose_reply(send):
     send()
     raise exceptions.ConnectFailure('connection reset')

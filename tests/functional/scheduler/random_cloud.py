@@ -83,10 +83,10 @@ class RandomCloud:
             silence = datetime.timedelta(days=self._sometimes(0.15))
             self._cloud.update_service(host, last_seen_up=now - silence)
 
-    def request(self):
+    def request(self, sizes=(1, 1, 2, 4, 7)):
         """A RequestSpec and the UUIDs of its servers."""
         pick = self._chance.choice
-        servers = [str(uuid.uuid4()) for _ in range(pick([1, 1, 2, 4, 7]))]
+        servers = [str(uuid.uuid4()) for _ in range(pick(sizes))]
         flavor = objects.Flavor(
             flavorid='random',
             name=pick(['usual', 'other']),

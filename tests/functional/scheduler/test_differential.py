@@ -13,6 +13,7 @@ from nova.scheduler import weights
 from oslo_config import cfg
 
 from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import purity
 from nova_saferaces.scheduler import reserve
 from tests.functional import base
@@ -44,6 +45,9 @@ class Comparison(synthetic.Cloud):
     NUMBER_OF_CELLS = 2
     FILTERS = IN_TREE
     REQUESTS = 10
+    STIR_EVERY = 1
+    SIZES = (1, 1, 2, 4, 7)
+    METRICS = ['cpu.percent=-0.7']
 
     def configure(self):
         self.options(candidate_reuse=0)
@@ -60,7 +64,7 @@ class Comparison(synthetic.Cloud):
             num_instances_weight_multiplier=-0.5,
             group='filter_scheduler',
         )
-        self.flags(weight_setting=['cpu.percent=-0.7'], group='metrics')
+        self.flags(weight_setting=self.METRICS, group='metrics')
 
     def compare(self, seed, **options):
         known = cfg.CONF.filter_scheduler
@@ -76,7 +80,7 @@ class Comparison(synthetic.Cloud):
         self.watch(stock)
         outcomes = collections.Counter()
         for number in range(self.REQUESTS):
-            spec, servers = cloud.request()
+            spec, servers = cloud.request(self.SIZES)
             self.leader = None
             ours = self.leader = self.trace(self.ours, spec, servers)
             with self.luck_of(ours):
@@ -88,7 +92,8 @@ class Comparison(synthetic.Cloud):
                     f'{part} of request {number}: {spec!r}',
                 )
             outcomes[bool(ours.selections)] += 1
-            cloud.stir()
+            if number % self.STIR_EVERY == 0:
+                cloud.stir()
         self.assertGreater(outcomes[True], self.REQUESTS / 3)
 
     def trace(self, manager, spec, servers):
@@ -162,6 +167,26 @@ class InTreePlugins(Comparison):
         unknown = [p.__name__ for p in plugins if not purity.are_pure([p()])]
         self.assertEqual([], unknown)
         self.assertTrue(self.ours.host_manager.is_pure)
+
+
+class WithWeightsFromEarlierRequests(Comparison):
+    """A metric's weight depends on aggregates, and so is never kept."""
+
+    METRICS = []
+    REQUESTS = 16
+    STIR_EVERY = 4
+    SIZES = (1, 1, 1, 1, 5)
+
+    def test_default_options(self):
+        borrowed = []
+
+        def note(real, twin, *args):
+            borrowed.append(twin.host)
+            return real(twin, *args)
+
+        self.wrap(host_state, 'clear_marks', note)
+        self.compare(seed=7)
+        self.assertGreater(len(borrowed), 10)
 
 
 class WithASiteFilter(Comparison):

@@ -114,3 +114,15 @@ class Report(testtools.TestCase):
         document = json.loads(report.as_json(self.MEASURED, verdicts))
         self.assertEqual([False], [t['is_met'] for t in document['targets']])
         self.assertEqual([600], document['results'][1]['times_ms'])
+
+
+class TurnsTest(testtools.TestCase):
+    def test_usage_is_averaged_over_requests_and_not_over_turns(self):
+        long = result(14, 'seen', plan.STOCK, 10, 20, 30)
+        short = result(14, 'seen', plan.STOCK, 40)
+        short.per_request = {**USED, 'scheduler_cpu_ms': 80}
+
+        whole = results.joined([long, short])
+
+        self.assertEqual((25, 40), (whole.p50, whole.throughput))
+        self.assertEqual(50, whole.per_request['scheduler_cpu_ms'])

@@ -1,4 +1,6 @@
 import pathlib
+import sys
+import unittest
 
 import fixtures
 import testtools
@@ -11,6 +13,7 @@ from lab.faults import snapshot
 from lab.faults.checker import verdict
 
 
+@unittest.skipIf(sys.version_info < (3, 9), 'records are read by their types')
 class RecordTest(testtools.TestCase):
     def setUp(self):
         super().setUp()

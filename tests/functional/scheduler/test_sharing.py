@@ -1,0 +1,121 @@
+"""What one request hands to the next changes no answer."""
+
+import json
+import time
+
+import fixtures
+from nova import objects
+from nova.scheduler import request_filter
+from nova.virt import hardware
+
+from nova_saferaces.scheduler import host_cache
+from nova_saferaces.scheduler import observe
+from tests.functional import base
+from tests.functional import faults
+from tests.functional import interleave
+from tests.functional.scheduler import synthetic
+
+
+def numa_node():
+    cell = objects.NUMACell(
+        id=0,
+        cpuset=set(range(10)),
+        pcpuset=set(),
+        memory=8192,
+        cpu_usage=0,
+        memory_usage=0,
+        pinned_cpus=set(),
+        siblings=[{cpu} for cpu in range(10)],
+        mempages=[],
+    )
+    return json.dumps(objects.NUMATopology(cells=[cell]).obj_to_primitive())
+
+
+class Sharing(synthetic.Cloud):
+    """Of hosts a to c, an earlier one has more memory and weighs better."""
+
+    EXTRA_FILTERS = ('NUMATopologyFilter', 'DifferentHostFilter')
+
+    def setUp(self):
+        super().setUp()
+        for number, host in enumerate('abc'):
+            self.add_host(
+                host, free_ram_mb=8000 - number, numa_topology=numa_node()
+            )
+        self.assertEqual(['a', 'b', 'c'], self.offered())
+
+    def test_a_filters_limits_stay_with_their_request(self):
+        spec = self.spec(self.make_flavor(**{'hw:numa_nodes': '1'}))
+        spec.numa_topology = hardware.numa_get_constraints(
+            spec.flavor, spec.image
+        )
+        (with_numa,) = self.ask(self.ours, spec)
+        (plain,) = self.ask(self.ours, self.spec())
+
+        self.assertTrue(all(each.limits.numa_topology for each in with_numa))
+        self.assertFalse(any(each.limits.numa_topology for each in plain))
+
+    def test_verdicts_and_listed_servers_stay_with_their_request(self):
+        servers = {host: self.add_server(host) for host in 'bc'}
+        for shunned, left in ('bc', 'cb'):
+            hints = {'different_host': [servers[shunned]]}
+            spec = self.spec(scheduler_hints=hints)
+            self.assertEqual(['a', left], self.offered(spec))
+
+    def test_each_request_claims_its_own_amounts(self):
+        (server,) = base.new_uuids(1)
+        self.update_service('a', disabled=True)
+        self.select(self.spec(self.make_flavor(vcpus=3)), [server])
+        self.assertEqual({server: {'b': 3}}, self.ledger())
+
+    def test_a_claim_that_is_over_no_longer_weighs(self):
+        self.select(self.spec(), base.new_uuids(1))
+        # Its entry is gone afterwards.
+        self.assertEqual(['b', 'c', 'a'], self.offered())
+        self.assertEqual(['a', 'b', 'c'], self.offered())
+
+    def test_new_multipliers_count_at_once(self):
+        self.add_aggregate(['c'], ram_weight_multiplier='2')
+        self.assertEqual(['c', 'a', 'b'], self.offered())
+        self.flags(ram_weight_multiplier=-1, group='filter_scheduler')
+        self.assertEqual(['c', 'b', 'a'], self.offered())
+
+    def test_hosts_read_during_a_slow_search_are_read_again(self):
+        read_ahead, late = interleave.Gate(), []
+        real = time.monotonic
+        self.useFixture(
+            fixtures.MockPatchObject(
+                time, 'monotonic', lambda: real() + sum(late)
+            )
+        )
+        read_ahead.open()
+        self.wrap(host_cache.HostCache, '_read', read_ahead.after)
+
+        def slow(send):
+            read_ahead.wait_until_reached()
+            self.update_service('a', disabled=True)
+            late.append(observe._FRESH_FOR + 1)
+            return send()
+
+        self.wire.on(faults.is_search, slow)
+
+        self.assertEqual(['b', 'c'], self.offered())
+
+    def test_a_recent_owner_check_is_reused_but_refuses_nobody(self):
+        if not hasattr(request_filter, '_should_filter_by_owner'):
+            self.skipTest('Nova requires OWNER_NOVA from release 34')
+        self.options(candidate_reuse=60)
+        checks = []
+
+        def not_upgraded(real, context):
+            checks.append(context)
+            return False
+
+        self.wrap(request_filter, '_should_filter_by_owner', not_upgraded)
+        for host in 'ab':
+            self._put(host, 'traits', [])
+        self.assertEqual((['c'], []), (self.offered(), checks))
+
+        self._put('c', 'traits', [])
+
+        self.assertEqual(['a', 'b', 'c'], self.offered())
