@@ -71,12 +71,7 @@ class Lab:
             spec, nova_env=os.path.abspath(spec.nova_env)
         )
         _check_installed(services.of(spec))
-        spec.nova.check()
-        if spec.concurrency == 'threads' and not spec.nova.has_threads:
-            raise LabError(
-                f'The lab runs Nova {spec.nova.version("nova")} under '
-                'eventlet only; ask for that concurrency.'
-            )
+        spec.nova.check(spec.api_server, spec.concurrency)
         for given in spec.config_files:
             if not os.path.isfile(given):
                 raise LabError(f'{given} is not a file.')

@@ -9,6 +9,7 @@ import pathlib
 from lab.errors import LabError
 
 _PACKAGES = (
+    # For placement, whatever serves the API.
     'gunicorn',
     'nova',
     'nova-saferaces',
@@ -24,11 +25,17 @@ _FIRST_WITH_THREADS = 34
 class NovaEnv:
     prefix: pathlib.Path
 
-    def check(self) -> None:
-        if missing := [name for name in _PACKAGES if not self.version(name)]:
+    def check(self, api_server: str, concurrency: str) -> None:
+        needed = dict.fromkeys([*_PACKAGES, api_server])
+        if missing := [name for name in needed if not self.version(name)]:
             raise LabError(
                 f'{self.prefix} is not a virtual environment with: '
                 f'{", ".join(missing)}.'
+            )
+        if concurrency == 'threads' and not self.has_threads:
+            raise LabError(
+                f'The lab runs Nova {self.version("nova")} under eventlet '
+                'only; ask for that concurrency.'
             )
 
     def version(self, package: str) -> str:

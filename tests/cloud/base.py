@@ -18,6 +18,8 @@ from tests.cloud import programs
 
 LONG = os.environ.get('CLOUD_TESTS') == 'long'
 TRIALS = 5 if LONG else 1
+# A virtual environment that holds another release of Nova.
+NOVA_ENV = os.environ.get('NOVA_ENV', '')
 ROOT = site.CHECKOUT / '.lab-tests'
 
 long_form_only = unittest.skipUnless(LONG, 'runs with CLOUD_TESTS=long')
@@ -33,6 +35,9 @@ SPECS = {
         layout='two-tier', api_server='uwsgi', settings=_SETTINGS
     ),
     'eventlet': lab.Spec(concurrency='eventlet', settings=_SETTINGS),
+    'another-nova': lab.Spec(
+        concurrency='eventlet', settings=_SETTINGS, nova_env=NOVA_ENV
+    ),
 }
 _FERNET_TOKEN = re.compile(r'gAAAAA[\w-]{50}')
 

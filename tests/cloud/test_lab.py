@@ -14,6 +14,7 @@ import psutil
 
 import lab
 from lab import mariadb
+from lab import nova_env
 from lab import processes
 from lab import scheduler_rpc
 from lab import waiting
@@ -190,6 +191,13 @@ class CleanUpTest(unittest.TestCase):
 
         with self.assertRaisesRegex(lab.LabError, 'environment with: .*nova'):
             lab.Lab.create(self.directory, spec)
+
+    def test_an_older_nova_is_not_run_under_threads(self):
+        with (
+            mock.patch.object(nova_env.NovaEnv, 'version', return_value='28'),
+            self.assertRaisesRegex(lab.LabError, 'Nova 28 under eventlet'),
+        ):
+            lab.Lab.create(self.directory)
 
     def test_a_missing_server_is_named_with_its_package(self):
         with (
