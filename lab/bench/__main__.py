@@ -91,8 +91,10 @@ def _in_turns(
     """Several turns each, since the speed of a shared machine drifts."""
     parts = collections.defaultdict(list)
     turns = min(plan.CASES[case].turns, *contenders.values())
-    for _ in range(turns):
+    for turn in range(turns):
         for contender, rounds in contenders.items():
+            if not turn:
+                bench.prepare(case, contender)
             part = bench.measure(case, contender, rounds // turns)
             parts[contender].append(part)
     return [results.joined(each) for each in parts.values()]

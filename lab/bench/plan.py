@@ -19,6 +19,7 @@ class Case(NamedTuple):
     at_once: int = 1
     new_shapes: bool = False
     tracking: bool = True
+    beside_audit: bool = False
     #: Each round asks for other racks, so that in time it meets every host.
     roams: bool = False
     #: Each contender's rounds come in at most so many turns.
@@ -41,10 +42,12 @@ CASES = {
     'memory': Case(
         '10 at once, all over the cloud', requests=100, at_once=10, roams=True
     ),
+    'unaudited': Case('1 server, before the periodic audit'),
+    'audited': Case('1 server, during the periodic audit', beside_audit=True),
 }
 
 #: By number of hosts and case: the rounds for each contender. Tracking is
-#: turned off last.
+#: turned off last, and the audit on.
 ROUNDS = {
     14: {'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40}},
     100: {
@@ -63,6 +66,8 @@ ROUNDS = {
         'new': {PROTECTED: 2},
         'huge': {PROTECTED: 2, FLOOR: 2},
         'memory': {PROTECTED: 50},
+        'unaudited': {PROTECTED: 100},
+        'audited': {PROTECTED: 300},
     },
 }
 

@@ -25,7 +25,8 @@ def draw(results: Sequence[Result], path: pathlib.Path) -> None:
     picture = figure.Figure(figsize=(10, 4), layout='constrained')
     left, right = picture.subplots(1, 2, width_ratios=(2, 3))
     _by_size(left, [r for r in results if r.case == 'seen'])
-    sizes = [result.hosts for result in results]
+    compared = [r for r in results if r.contender == plan.STOCK] or results
+    sizes = [result.hosts for result in compared]
     hosts = max(sizes, key=sizes.count)
     _by_case(right, [r for r in results if r.hosts == hosts])
     right.set_title(f'{hosts:,} hosts')

@@ -103,6 +103,7 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
     for case, baseline, against, bound in (
         ('seen', (1000, 'seen', PROTECTED), '1,000 hosts', 2),
         ('huge', (10000, 'huge', FLOOR), 'the floor', 3),
+        ('audited', (10000, 'unaudited', PROTECTED), 'before it', 1.2),
     ):
         ours = found.get((10000, case, PROTECTED))
         if ours and baseline in found:

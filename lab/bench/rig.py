@@ -15,6 +15,7 @@ from nova import objects
 
 from lab import nova_config
 from lab import scheduler_rpc
+from lab.bench import auditing
 from lab.bench import fleet
 from lab.bench import meter
 from lab.bench import plan
@@ -78,6 +79,8 @@ class Rig:
         nova_config.set_protected(lab.site, protected, True)
         # Now, while there are no servers for stock to load.
         self._restart(list(SCHEDULERS.values()), tracks=True)
+        # It would load the machine during whichever case was running.
+        auditing.hold_back(lab)
 
     def populate(self, hosts: int) -> None:
         self.fleet.populate(hosts)
@@ -85,16 +88,21 @@ class Rig:
         self._fanouts.send_servers()
         self._wait_until_idle()
 
-    def measure(self, name: str, contender: str, rounds: int) -> Result:
-        """A case without tracking leaves it off."""
-        case = plan.CASES[name]
+    def prepare(self, name: str, contender: str) -> None:
+        """Tracking then stays off, or the audit on, if the case has it so."""
         scheduler = SCHEDULERS.get(contender)
-        if scheduler and not case.tracking:
+        if scheduler and not plan.CASES[name].tracking:
             self._restart([scheduler], tracks=False)
-        send = self._sender(contender)
+        if plan.CASES[name].beside_audit:
+            auditing.begin(self.lab)
         # Two for each worker, which then has its caches and connections.
         for _ in range(2):
-            self._round(_WARM_UP, send)
+            self._round(_WARM_UP, self._sender(contender))
+
+    def measure(self, name: str, contender: str, rounds: int) -> Result:
+        case = plan.CASES[name]
+        scheduler = SCHEDULERS.get(contender)
+        send = self._sender(contender)
         times: list[float] = []
         busy, sizes = 0.0, []
         before = self._meter.totals(scheduler)
@@ -107,6 +115,8 @@ class Rig:
             if case.requests * case.servers >= _CROWD:
                 self.fleet.delete_guests()
         after = self._meter.totals(scheduler)
+        if case.beside_audit and not auditing.is_running(self.lab):
+            raise LabError('The audit ended before the measurement did.')
         self.fleet.delete_guests()
         used = {key: (after[key] - before[key]) / len(times) for key in after}
         hosts = len(self.fleet.hosts)
@@ -190,8 +200,6 @@ class Rig:
     def _settings(self, tracks: bool) -> dict[str, dict[str, Any]]:
         return {
             'filter_scheduler': {'track_instance_changes': tracks},
-            # It would load the machine during whichever case was running.
-            'saferaces': {'periodic_audit': 'off'},
             'api_database': {
                 'connection': meter.database_url(self.lab, 'nova_api')
             },
