@@ -26,7 +26,7 @@ class InFlight:
 
     Make it before reading candidates, and `sort_out` before reading hosts: a
     claim that lands in between is then counted twice for a moment, and never
-    missed.
+    missed. Until then it has only `recent` and `accounted`.
     """
 
     def __init__(

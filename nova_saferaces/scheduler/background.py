@@ -7,6 +7,8 @@ from concurrent import futures
 import threading
 from typing import Any, TypeVar
 
+from nova_saferaces import placement
+
 T = TypeVar('T')
 
 
@@ -15,11 +17,14 @@ def start(context: Any, work: Callable[[], T]) -> futures.Future[T]:
     future: futures.Future[T] = futures.Future()
 
     def run() -> None:
-        context.update_store()  # For the request ID in log lines.
         try:
+            context.update_store()  # For the request ID in log lines.
             future.set_result(work())
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name='placement', daemon=True).start()
+    try:
+        threading.Thread(target=run, name='placement', daemon=True).start()
+    except RuntimeError as error:
+        raise placement.Unavailable(f'no thread to ask it: {error}') from None
     return future

@@ -41,6 +41,7 @@ _JOINED = _NODES.outerjoin(
 _CAN_DIGEST = ('mysql', 'mariadb')
 # A node that no request has met for this long is forgotten.
 _UNUSED = 900
+_PROMPT = 1
 
 
 def _digest(table: sa.Table) -> Any:
@@ -200,6 +201,14 @@ class HostCache:
         )
         self._newest: sharing.Reading[Any] | None = None
         self._last_eviction = time.monotonic()
+        self._began: dict[object, float] = {}
+        self._last_took = 0.0
+
+    def is_prompt(self) -> bool:
+        """False while a cell is slow or hung."""
+        now = time.monotonic()
+        oldest = min(self._began.copy().values(), default=now)
+        return max(now - oldest, self._last_took) < _PROMPT
 
     def host_states(
         self,
@@ -235,9 +244,13 @@ class HostCache:
             cache = self._cells.setdefault(uuid, CellCache(uuid))
             return cache.current(cell_context, node_uuids)
 
-        answers = nova_context.scatter_gather_cells(
-            context, cells, nova_context.CELL_TIMEOUT, read
-        )
+        self._began[read] = time.monotonic()
+        try:
+            answers = nova_context.scatter_gather_cells(
+                context, cells, nova_context.CELL_TIMEOUT, read
+            )
+        finally:
+            self._last_took = time.monotonic() - self._began.pop(read)
         states = {}
         for cell_uuid, answer in answers.items():
             if nova_context.is_cell_failure_sentinel(answer):

@@ -75,13 +75,9 @@ class HostManager(host_manager.HostManager):
         return type(self) is HostManager and purity.are_pure(plugins)
 
     @property
-    def shares_hosts(self) -> bool:
-        """Whether `read_hosts` may answer with what it read for another."""
-        return (
-            self._uses_cache()
-            and self.is_pure
-            and conf.is_on('verify_aggregates')
-        )
+    def can_read_ahead(self) -> bool:
+        """Whether a `read_hosts` in vain would cost little, and go unseen."""
+        return self._uses_cache() and self.is_pure and self._cache.is_prompt()
 
     @contextlib.contextmanager
     def current_view(

@@ -20,7 +20,7 @@ from nova_saferaces.scheduler import past_offers
 from nova_saferaces.scheduler import reuse
 from nova_saferaces.scheduler import snapshot
 
-# What was read a while ago, or for another request, serves for this long.
+# How long a reading serves. Old heartbeats would look like dead hosts.
 _FRESH_FOR = 2
 
 
@@ -57,15 +57,13 @@ class Observer:
             )
             # While placement works:
             members = _sort_out(in_flight, attempt, spec, unplaced)
-            read_hosts = functools.partial(
-                self._hosts, context.elevated(), spec, time.monotonic()
-            )
-            if search.is_under_way() and manager.shares_hosts:
-                read_hosts(self._past.like(queries))
+            reader = _HostReader(manager, context, spec)
+            if search.is_under_way() and manager.can_read_ahead:
+                reader.read(self._past.like(queries))
             offered, is_reused = search.result()
             if not is_reused:
                 self._past.note(queries, offered.summaries)
-            source = read_hosts(offered.summaries)
+            source = reader.read(offered.summaries.keys())
         hosts = source.states
         if attempt.request.ignore_hosts:
             # The source of an earlier evacuation destroys its copy on return.
@@ -95,14 +93,30 @@ class Observer:
             return inflight.InFlight(context, look_back, cells)
         return None
 
-    def _hosts(
-        self, context: Any, spec: Any, since: float, providers: Collection[str]
-    ) -> hosts_module.Hosts:
+
+class _HostReader:
+    """Make it once the claims in flight are sorted out."""
+
+    def __init__(self, host_manager: Any, context: Any, spec: Any) -> None:
+        self._host_manager = host_manager
+        self._context, self._spec = context.elevated(), spec
+        self._made_at = self._read_at = time.monotonic()
+        self._providers: Collection[str] = frozenset()
+        self._hosts = hosts_module.Hosts([])
+
+    def read(self, providers: Collection[str]) -> hosts_module.Hosts:
         if not providers:
             return hosts_module.Hosts([])
-        return self._host_manager.read_hosts(
-            context, list(providers), spec, _lately(since)
-        )
+        is_old = time.monotonic() - self._read_at > _FRESH_FOR
+        if is_old or providers != self._providers:
+            self._hosts = self._host_manager.read_hosts(
+                self._context,
+                list(providers),
+                self._spec,
+                _lately(self._made_at),
+            )
+            self._providers, self._read_at = providers, time.monotonic()
+        return self._hosts
 
 
 def _sort_out(
@@ -127,4 +141,5 @@ def _sort_out(
 
 
 def _lately(but_after: float) -> float:
+    """The earliest start of another request's reading that will do."""
     return max(but_after, time.monotonic() - _FRESH_FOR)

@@ -70,9 +70,9 @@ def _read_all(
 ) -> dict[tuple[str, str], set[str] | None]:
     """Each provider's traits or aggregates; None if it is gone."""
 
-    def read(share: list[tuple[str, str]]) -> dict[Any, Any]:
+    def read(part: list[tuple[str, str]]) -> dict[Any, Any]:
         client, found = placement.Client(), {}
-        for provider, topic in share:
+        for provider, topic in part:
             response = client.get(
                 f'/resource_providers/{provider}/{topic}',
                 version=version,
@@ -88,9 +88,9 @@ def _read_all(
         return {}
     own, *others = (wanted[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
     reading = [
-        background.start(context, functools.partial(read, share))
-        for share in others
-        if share
+        background.start(context, functools.partial(read, part))
+        for part in others
+        if part
     ]
     answers = read(own)
     for each in reading:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterator, Sequence
 import contextlib
 import random
@@ -20,6 +19,7 @@ from nova_saferaces.scheduler import alternates
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import leftovers
 from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import snapshot as snapshots
 from nova_saferaces.scheduler import turns
@@ -43,7 +43,7 @@ class Reserver:
         self._manager = manager
         self._choosing = threading.Lock()
         self._workers = turns.AmongWorkers()
-        self._leftovers: collections.deque[Any] = collections.deque(maxlen=1)
+        self._shelf = leftovers.Shelf()
 
     def reserve(
         self,
@@ -58,7 +58,7 @@ class Reserver:
             choices = self._choose(attempt, snapshot)
             return choices, commit.reserve(attempt, unplaced, choices, version)
         is_alone = not self._choosing.locked()
-        with self._turn(snapshot), self._with_leftovers(snapshot):
+        with self._turn(snapshot), self._shelf.lent_to(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds_left = _GIVE_WAY_ROUNDS
             while True:
@@ -99,20 +99,6 @@ class Reserver:
                 and snapshot.drop_unmapped(names)
             ):
                 return choices
-
-    @contextlib.contextmanager
-    def _with_leftovers(self, snapshot: snapshots.Snapshot) -> Iterator[None]:
-        """Pass one draft's copies from request to request, one at a time."""
-        if not snapshot.can_swap_leftovers():
-            yield
-            return
-        with contextlib.suppress(IndexError):
-            spare = self._leftovers.pop()
-            if spare.suit(snapshot.source):
-                snapshot.leftovers = spare
-        yield
-        self._leftovers.append(snapshot.leftovers)
-        snapshot.leftovers = None
 
     @contextlib.contextmanager
     def _turn(self, snapshot: snapshots.Snapshot) -> Iterator[None]:

@@ -75,9 +75,9 @@ class _Slot:
 class Search:
     """One request's wait for candidates."""
 
-    def __init__(self, slot: _Slot, is_shared: bool, ask: Ask) -> None:
+    def __init__(self, slot: _Slot, is_anothers: bool, ask: Ask) -> None:
         self._slot = slot
-        self._is_shared = is_shared
+        self._is_anothers = is_anothers
         self._ask = ask
 
     def is_under_way(self) -> bool:
@@ -85,7 +85,7 @@ class Search:
 
     def result(self) -> tuple[candidates_module.Candidates, bool]:
         """The candidates, and whether another request asked for them."""
-        if not self._is_shared:
+        if not self._is_anothers:
             return self._slot.answer.result(), False
         self._slot.answer.exception()  # Waits, and raises nothing.
         if self._slot.candidates:

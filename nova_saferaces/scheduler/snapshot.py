@@ -21,6 +21,7 @@ from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import hosts as hosts_module
 from nova_saferaces.scheduler import instances
 from nova_saferaces.scheduler import purity
+from nova_saferaces.scheduler.leftovers import Leftovers
 
 _HOST_MAPPINGS = models.HostMapping.__table__
 _MAPPED = sa.select(_HOST_MAPPINGS.c.host)
@@ -39,44 +40,6 @@ class Draft:
     spec: Any
     hosts: list[Any]
     room: candidates_module.Room
-
-
-@dataclasses.dataclass
-class Leftovers:
-    """A finished draft's copies, most of which the next draft can use."""
-
-    source: hosts_module.Hosts
-    #: By node UUID.
-    copies: dict[str, Any]
-    #: By host name, the claims that the copies show.
-    shown: dict[Any, Any]
-    #: Tests change options while a scheduler runs.
-    options: Any = dataclasses.field(default_factory=purity.weigher_options)
-
-    def suit(self, source: hosts_module.Hosts) -> bool:
-        """Whether their multipliers hold for another request's hosts."""
-        return (
-            self.source.aggregates_of is source.aggregates_of
-            and self.options == purity.weigher_options()
-        )
-
-    def still_ranked(
-        self, source: hosts_module.Hosts, shown: dict[Any, Any]
-    ) -> dict[str, Any]:
-        """The copies that would be made, and weighed, just the same again."""
-        changed = {
-            host
-            for host in shown.keys() | self.shown.keys()
-            if shown.get(host) != self.shown.get(host)
-        }
-        then, now = self.source.states, source.states
-        return {
-            uuid: twin
-            for uuid, twin in self.copies.items()
-            if host_state.is_ranked(twin)
-            and twin.host not in changed
-            and then[uuid] is now.get(uuid)
-        }
 
 
 @dataclasses.dataclass
@@ -115,14 +78,6 @@ class Snapshot:
             spec.instance_group.hosts = self.members.hosts
             spec.instance_group.obj_reset_changes(['members', 'hosts'])
         return Draft(spec, list(hosts.values()), room)
-
-    def can_swap_leftovers(self) -> bool:
-        """Whether its weights are those of any other request that can."""
-        return (
-            isinstance(self.source, hosts_module.SharedHosts)
-            and len(self.placing) == 1
-            and purity.has_no_preferences(self.spec)
-        )
 
     def claims_of_others(self) -> list[journal.Entry]:
         """Claims on these hosts that their compute nodes do not show."""

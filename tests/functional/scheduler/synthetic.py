@@ -1,6 +1,5 @@
 """A cloud whose hosts are only rows, and Nova's own scheduler beside ours."""
 
-import logging
 import uuid
 
 from nova import context as nova_context
@@ -36,11 +35,6 @@ class Cloud(base.Cloud):
         self.ours = self.schedulers[0].manager
         self.nodes = {}
         self._cells = {}
-        # Nova's tests log everything, and debug logging ends the shortcuts.
-        for name in ('nova.filters', 'nova.weights'):
-            logger = logging.getLogger(name)
-            self.addCleanup(logger.setLevel, logger.level)
-            logger.setLevel(logging.INFO)
 
     def stock(self):
         """A scheduler that has just read the aggregates."""
@@ -181,8 +175,8 @@ class Cloud(base.Cloud):
         (selections,) = self.ask(self.ours, spec or self.spec())
         return [selection.service_host for selection in selections]
 
-    def states(self, manager=None):
+    def states(self, manager=None, uuids=None):
         found = (manager or self.ours).host_manager.get_host_states_by_uuids(
-            self.context, None, None
+            self.context, uuids, None
         )
         return {state.nodename: state for state in found}

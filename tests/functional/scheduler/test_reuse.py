@@ -7,6 +7,7 @@ import fixtures
 from nova import exception
 
 from nova_saferaces import mirror
+from nova_saferaces import placement
 from nova_saferaces.scheduler import reuse
 from tests.functional import base
 from tests.functional import faults
@@ -95,6 +96,30 @@ class Reuse(synthetic.Cloud):
         self.assertEqual(4, len(answers))
         self.assertEqual(4, len(self.ledger()))
         self.assertEqual(1, self.searches())
+
+    def test_those_that_shared_a_failed_search_make_their_own(self):
+        meeting = self.meeting(4)
+        self.wrap(reuse.Search, 'result', meeting.before)
+
+        def fail_when_all_wait(send):
+            meeting.arrive()
+            raise placement.Unavailable('no answer')
+
+        self.wire.on(faults.is_search, faults.once(fail_when_all_wait))
+        interleave.at_once(
+            *(
+                functools.partial(self.select, self.spec(), [server])
+                for server in base.new_uuids(3)
+            )
+        )
+        self.assertEqual(3, len(self.ledger()))
+
+    def test_a_recheck_that_cannot_be_made_passes_no_host(self):
+        spec = self.seen(self.needs_avx2())
+        self.set_traits('c')
+        url_of_c = f'/resource_providers/{self.nodes["c"].uuid}'
+        self.wire.on(lambda _, url: url.startswith(url_of_c), faults.unwell)
+        self.assertEqual(['a', 'b', 'd'], self.offered(spec))
 
     def test_a_disabled_or_forced_down_host_is_never_offered(self):
         spec = self.seen(self.spec())

@@ -1,6 +1,7 @@
 """What one request hands to the next changes no answer."""
 
 import json
+import threading
 import time
 
 import fixtures
@@ -8,8 +9,10 @@ from nova import objects
 from nova.scheduler import request_filter
 from nova.virt import hardware
 
+from nova_saferaces.claims import inflight
 from nova_saferaces.scheduler import host_cache
 from nova_saferaces.scheduler import observe
+from nova_saferaces.scheduler import reuse
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -80,26 +83,95 @@ class Sharing(synthetic.Cloud):
         self.flags(ram_weight_multiplier=-1, group='filter_scheduler')
         self.assertEqual(['c', 'b', 'a'], self.offered())
 
-    def test_hosts_read_during_a_slow_search_are_read_again(self):
-        read_ahead, late = interleave.Gate(), []
-        real = time.monotonic
+    def skewed_clock(self):
+        """Append to the list to move time on."""
+        real, skew = time.monotonic, []
         self.useFixture(
             fixtures.MockPatchObject(
-                time, 'monotonic', lambda: real() + sum(late)
+                time, 'monotonic', lambda: real() + sum(skew)
             )
         )
-        read_ahead.open()
-        self.wrap(host_cache.HostCache, '_read', read_ahead.after)
+        return skew
 
-        def slow(send):
-            read_ahead.wait_until_reached()
+    def hold_searches_until_awaited(self, meanwhile=lambda: None):
+        awaited = threading.Semaphore(0)
+
+        def result(real, search):
+            awaited.release()
+            return real(search)
+
+        def search(send):
+            awaited.acquire()
+            response = send()
+            meanwhile()
+            return response
+
+        self.wrap(reuse.Search, 'result', result)
+        self.wire.on(faults.is_search, search)
+
+    def test_hosts_read_during_a_slow_search_are_read_again(self):
+        skew = self.skewed_clock()
+
+        def take_long():
             self.update_service('a', disabled=True)
-            late.append(observe._FRESH_FOR + 1)
-            return send()
+            skew.append(3)
 
-        self.wire.on(faults.is_search, slow)
+        self.hold_searches_until_awaited(take_long)
 
         self.assertEqual(['b', 'c'], self.offered())
+
+    def test_a_slow_cell_is_waited_for_once(self):
+        skew = self.skewed_clock()
+
+        def slow(real, *args):
+            skew.append(3)
+            return real(*args)
+
+        self.wrap(host_cache.CellCache, 'current', slow)
+        self.hold_searches_until_awaited()
+
+        self.offered()
+        self.assertEqual(1, len(skew))
+        self.add_host('d')  # So that a guess at the hosts would be wrong.
+        self.offered()
+        self.assertEqual(2, len(skew))
+
+    def test_an_aggregate_check_from_before_a_request_is_not_shared(self):
+        gate = interleave.Gate()
+        self.wrap(type(self.ours.host_manager), '_check_view', gate.after)
+        earlier = interleave.start(self.states)
+        gate.wait_until_reached()
+        self.add_aggregate(['c'], ram_weight_multiplier='2')
+
+        def let_it_end(real, *args):
+            gate.open()
+            earlier.result(60)
+            return real(*args)
+
+        self.wrap(observe.Observer, '_in_flight', let_it_end)
+
+        self.assertEqual(['c', 'a', 'b'], self.offered())
+
+    def test_a_claim_that_lands_after_anothers_reading_is_not_missed(self):
+        (server,) = base.new_uuids(1)
+        self.select(self.spec(), [server])
+
+        def land(real, *args):
+            self.states(uuids=[node.uuid for node in self.nodes.values()])
+            self.add_server('a', uuid=server)
+            self.update_node('a', free_ram_mb=4000)
+            return real(*args)
+
+        self.wrap(inflight.InFlight, 'sort_out', land)
+
+        self.assertEqual(['b', 'c', 'a'], self.offered())
+
+    def test_presuming_the_owner_trait_changes_no_query(self):
+        for window in (0, 60):
+            self.options(candidate_reuse=window)
+            self.offered()
+        asked = {url for _, url, _ in self.wire.calls if 'candidates' in url}
+        self.assertEqual(1, len(asked))
 
     def test_a_recent_owner_check_is_reused_but_refuses_nobody(self):
         if not hasattr(request_filter, '_should_filter_by_owner'):
