@@ -1,4 +1,4 @@
-"""A HostState that is cheap to copy, so that no two requests use one at once."""
+"""A HostState that is cheap to copy, so that no two requests share one."""
 
 from __future__ import annotations
 

@@ -1,0 +1,24 @@
+---
+features:
+  - |
+    The scheduler is faster, above all for requests of many servers and for
+    request shapes that it has not seen lately.
+  - |
+    The package runs on Python 3.8, which Nova 28 to 30 support.
+upgrade:
+  - |
+    Installing the package no longer makes pip replace a Nova older than 28.
+    Its services refuse to start on such a Nova instead.
+fixes:
+  - |
+    A request no longer waits for ever on a placement that keeps reporting a
+    consumer generation conflict. It ends in NoValidHost.
+  - |
+    On Nova 28 to 32, ``nova-saferaces probe`` no longer times out on servers
+    that failed to schedule.
+  - |
+    On Nova 28 to 31, one hung cell no longer makes ``audit`` and ``repair``
+    count the other cells as down.
+  - |
+    ``--sort-column`` works on columns of numbers that have gaps, and
+    ``nova-saferaces`` with options but no command prints its help.
