@@ -176,8 +176,9 @@ SETTINGS = [
         help="Seconds after placement's answer for which it serves further "
         'requests of the same shape, on clouds where 50 or more hosts match. '
         'A host that has just gained room or a trait may be overlooked for '
-        'that long. 0 turns reuse off. Needs verify_aggregates and '
-        'count_claims_in_flight.',
+        'that long. On Nova 34, and a cloud of any size, the finding that '
+        'all hosts report OWNER_NOVA is kept as long. 0 turns reuse off. '
+        'Needs verify_aggregates and count_claims_in_flight.',
     ),
     cfg.IntOpt(
         'resend_attempts',

@@ -10,7 +10,7 @@ TOPIC = 'scheduler_saferaces'
 #: The RPC namespace of the ping that precedes a request on TOPIC.
 NAMESPACE = 'saferaces'
 
-_PREFIX = 'scheduler:'
+PREFIX = 'scheduler:'
 # Long, since periodic tasks start late and can be held up. The ping is what
 # tells that a scheduler has died.
 _TERM = 300
@@ -20,7 +20,7 @@ class Announcement:
     """Says, in the API database, that one scheduler worker serves TOPIC."""
 
     def __init__(self) -> None:
-        self._lease = leases.Lease(_PREFIX + uuid.uuid4().hex, term=_TERM)
+        self._lease = leases.Lease(PREFIX + uuid.uuid4().hex, term=_TERM)
 
     def renew(self) -> None:
         if not self._lease.renew():
@@ -31,4 +31,4 @@ class Announcement:
 
 
 def announced() -> frozenset[str]:
-    return frozenset(leases.live(_PREFIX))
+    return frozenset(leases.live(PREFIX))

@@ -16,9 +16,10 @@ from lab.bench import fleet as fleets
 from lab.cloud import Lab
 
 # Nova's max_placement_results: a scheduler never sees the other hosts.
+# Which those are depends on the amounts, so these are the usual request's.
 _OFFERED = (
     '/allocation_candidates?limit=1000'
-    '&resources=DISK_GB:1,MEMORY_MB:128,VCPU:1'
+    '&resources=DISK_GB:1,MEMORY_MB:512,VCPU:1'
     '&root_required=OWNER_NOVA,!COMPUTE_STATUS_DISABLED'
 )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from nova_saferaces import presence
 from nova_saferaces import roster
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import LEASES
@@ -20,7 +21,7 @@ _LIVE = (
     .order_by(LEASES.c.acquired_at)
 )
 # These only say that a worker is there.
-_ANNOUNCEMENTS = (roster.API_PREFIX, 'scheduler:')
+_ANNOUNCEMENTS = (roster.API_PREFIX, presence.PREFIX)
 
 
 def held() -> list[report.Row]:

@@ -8,9 +8,13 @@ import sysconfig
 import fixtures
 import testtools
 
+from tests.functional import long_form_only
+
 COMMAND = os.path.join(sysconfig.get_path('scripts'), 'nova-saferaces')
 
 
+# tools/check-install runs the demo too.
+@long_form_only
 class DemoTest(testtools.TestCase):
     def test_stock_goes_wrong_and_protected_does_not(self):
         elsewhere = self.useFixture(fixtures.TempDir()).path
