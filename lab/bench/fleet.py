@@ -116,6 +116,11 @@ class Fleet:
             self._add_to_placement(batch)
             self._add_residents(batch[0].id, batch[-1].id)
             self._report_usage(each.name for each in batch)
+        # Placement fails to list rows of which only some have a time.
+        for table in ('resource_providers', 'inventories'):
+            self._run(
+                f'UPDATE placement.{table} SET created_at = UTC_TIMESTAMP()'
+            )
         # Or query plans would depend on when InnoDB last looked.
         self._run(
             'ANALYZE TABLE compute_nodes, services, instances, '
@@ -348,8 +353,9 @@ class Fleet:
         for name, size in _CLASSES.items():
             self._run(
                 'INSERT INTO placement.allocations (resource_provider_id, '
-                'consumer_id, resource_class_id, used) SELECT provider, uuid, '
-                f'c.id, {sizes[size]} FROM residents, '
+                'consumer_id, resource_class_id, used, created_at) SELECT '
+                f'provider, uuid, c.id, {sizes[size]}, UTC_TIMESTAMP() '
+                'FROM residents, '
                 'placement.resource_classes c WHERE c.name = %s',
                 name,
             )

@@ -40,7 +40,7 @@ CASES = {
     ),
     'huge': Case('1,000 servers', servers=1000),
     'memory': Case(
-        '10 at once, all over the cloud', requests=100, at_once=10, roams=True
+        '25 at once, all over the cloud', requests=100, at_once=25, roams=True
     ),
     'unaudited': Case('1 server, before the periodic audit'),
     'audited': Case('1 server, during the periodic audit', beside_audit=True),
@@ -66,8 +66,8 @@ ROUNDS = {
         'new': {PROTECTED: 2},
         'huge': {PROTECTED: 2, FLOOR: 2},
         'memory': {PROTECTED: 50},
-        'unaudited': {PROTECTED: 100},
-        'audited': {PROTECTED: 300},
+        'unaudited': {PROTECTED: 60},
+        'audited': {PROTECTED: 120},
     },
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, MutableMapping
 import dataclasses
 import datetime
+import sys
 import time
 from typing import Any
 import weakref
@@ -115,6 +116,7 @@ class CellCache:
         self._cell_uuid = cell_uuid
         self._nodes: dict[str, _Cached] = {}
         self._services: dict[int, _Cached] = {}
+        self._no_metrics = objects.MonitorMetricList(objects=[])
 
     def current(
         self, cell_context: Any, node_uuids: Collection[str] | None
@@ -179,14 +181,26 @@ class CellCache:
         state._update_from_compute_node(compute)
         state.service = None
         state._plain_weights = []
-        state._platform = repr(
-            (
-                state.hypervisor_version,
-                state.cpu_info,
-                state.supported_instances,
+        state._platform = sys.intern(
+            repr(
+                (
+                    state.hypervisor_version,
+                    state.cpu_info,
+                    state.supported_instances,
+                )
             )
         )
+        if state.uuid:  # Or Nova has left it empty.
+            self._lighten(state)
         return state
+
+    def _lighten(self, state: Any) -> None:
+        """Let go of what would wait for the garbage collector."""
+        # Nova's dict refers to the whole ComputeNode.
+        state.stats = dict(state.stats or {})
+        state.cpu_info = state.cpu_info and sys.intern(state.cpu_info)
+        if state.metrics is not None and not len(state.metrics):
+            state.metrics = self._no_metrics
 
     def forget_unused_since(self, when: float) -> None:
         self._nodes = _used_since(self._nodes, when)

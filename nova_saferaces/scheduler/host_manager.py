@@ -59,7 +59,9 @@ class HostManager(host_manager.HostManager):
         """Fill the caches. Runs in each worker, after it has forked."""
         self._started = True
         if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            # Nova's objects are cycles, and cached ones die old: the older
+            # generations must not be left a hundred times as long.
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
         self.refresh_cells_caches()
         self._init_aggregates()
         if self.track_instance_changes:

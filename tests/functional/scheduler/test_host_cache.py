@@ -1,8 +1,10 @@
 """The host cache answers as Nova would from the rows that are there now."""
 
 import datetime
+import gc
 import random
 import threading
+import weakref
 import zlib
 
 import fixtures
@@ -14,6 +16,7 @@ import sqlalchemy as sa
 
 from nova_saferaces.claims import servers
 from nova_saferaces.scheduler import host_cache
+from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import sharing
 from tests.functional import interleave
 from tests.functional.scheduler import random_cloud
@@ -102,6 +105,20 @@ class Freshness:
             self.update_node('a', free_ram_mb=year)
             self.assertEqual(year, self.states()['a'].free_ram_mb)
 
+    def test_a_cached_state_holds_no_compute_node(self):
+        self.add_host('a', stats={'num_instances': '1'})
+        built = weakref.WeakValueDictionary()
+
+        def note(real, state, compute):
+            built[id(compute)] = compute
+            return real(state, compute)
+
+        self.wrap(host_state.HostState, '_update_from_compute_node', note)
+        self.assertEqual(1, self.states()['a'].num_instances)
+        gc.collect()
+
+        self.assertEqual({}, dict(built))
+
     def test_a_deleted_node_is_gone(self):
         self.two_hosts()
         self.nodes['a'].destroy()
@@ -131,8 +148,10 @@ class WithRows(Freshness, Cached):
 
     def test_a_node_that_has_not_reported_its_usage_is_passed_over(self):
         self.two_hosts()
+        self.add_host('in-the-same-cell', free_ram_mb=1024)
         self.update_node('a', free_disk_gb=None)
-        self.assertEqual(['b'], self.offered())
+        self.update_service('b', disabled=True)
+        self.assertEqual(['in-the-same-cell'], self.offered())
 
     def test_a_cell_that_is_down_offers_no_cached_host(self):
         self.two_hosts()
