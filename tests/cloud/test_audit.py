@@ -29,6 +29,7 @@ from lab.faults.injector import Injector
 from lab.trials import stage
 from nova_saferaces.audit import journal
 from tests.cloud import base
+from tests.cloud import bystanders
 from tests.cloud import programs
 
 # Those that leave something to mend, and those that strike repair itself.
@@ -222,8 +223,9 @@ class UnderFaultsTest(AuditTest):
         going = self.enterContext(run.running(self.directory, history, True))
         self.lab = going.lab
         journals = self.lab.site.data('journals')
+        victims = bystanders.Bystanders(self.lab)
         with self.watching(going.watcher) as seen, self.repairing(journals):
-            with going.workload.running():
+            with going.workload.running(), victims.being_broken():
                 injector = Injector(self.lab, history, *going.proxies)
                 injector.run(plan.make(seed, 3 * len(FAULTS), FAULTS))
             self.until_nothing_changes(seen)
@@ -236,9 +238,14 @@ class UnderFaultsTest(AuditTest):
         ]
         print(f'{len(history.operations)} operations, {self.passes} passes')
         print('In the loop:', collections.Counter(e['kind'] for e in writes))
+        with self.subTest('the servers that were broken on purpose'):
+            print(f'{victims.breakages} allocations broken on purpose')
+            self.assertGreater(victims.breakages, bystanders.COUNT)
+            self.assertEqual(victims.rightful, victims.held())
         for entry in writes:
-            with self.subTest('a write of the loop'):
-                self.assert_was_needed(entry, seen)
+            if entry['subject'] not in victims.rightful:
+                with self.subTest('a write of the loop'):
+                    self.assert_was_needed(entry, seen)
         with self.subTest('the fault run'):
             judged = verdict.check(going.record.snapshots, history)
             text = report.text(going.record, judged)
