@@ -51,11 +51,11 @@ class Bystanders:
             return
         path = f'/allocations/{server}'
         if doubled:
-            held = self._stage.placement.get(path).json()
+            held = self._stage.placement.get(path, microversion='1.28').json()
             ((own, allocation),) = held['allocations'].items()
             other = min(self._stage.providers().keys() - {own})
             held['allocations'][other] = {'resources': allocation['resources']}
-            self._stage.placement.put(path, json=held)
+            self._stage.placement.put(path, json=held, microversion='1.28')
         else:
             self._stage.placement.delete(path)
         self.breakages += 1

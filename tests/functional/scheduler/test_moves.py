@@ -2,6 +2,7 @@
 
 from nova import exception
 from nova import objects
+from nova.db.main import api as cell_db
 from nova.scheduler import rpcapi
 
 from tests.functional import base
@@ -129,6 +130,20 @@ class OtherMoves(MoveTestCase):
             self.settled(self.server)
             self.move('unshelve')
             self.assert_ledger_matches_servers()
+
+    def test_unshelving_after_an_offload_that_left_its_host_set(self):
+        self.move('shelve')
+        cell_db.instance_update(
+            self.new_context(),
+            self.server['id'],
+            {'host': 'host0', 'node': 'host0'},
+        )
+        self.assertEqual({}, self.held())
+
+        host = self.move('unshelve')
+
+        self.assertEqual({'ACTIVE': 1}, self.statuses())
+        self.assertEqual({host: 1}, self.held())
 
     def test_a_new_unshelve_is_not_given_a_failed_ones_host(self):
         self._shelve_server(self.server)
