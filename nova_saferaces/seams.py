@@ -198,10 +198,19 @@ def is_newer_than_tested() -> bool:
     return _release() > NEWEST_TESTED
 
 
+def too_old() -> str | None:
+    if 0 < _release() < OLDEST_SUPPORTED:
+        return (
+            f'Nova {_release()} is older than Nova {OLDEST_SUPPORTED}, '
+            f'the oldest that is supported'
+        )
+    return None
+
+
 def differences(service: str) -> list[str]:
     """How the installed Nova differs from what `service` relies on."""
-    if 0 < _release() < OLDEST_SUPPORTED:
-        return [f'it is older than Nova {OLDEST_SUPPORTED}']
+    if problem := too_old():
+        return [problem]
     listed = (_EVERYWHERE + _BY_SERVICE[service]).replace('\n ', ' ')
     found = (_difference(line) for line in listed.splitlines() if line)
     return [difference for difference in found if difference]

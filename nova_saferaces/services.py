@@ -142,6 +142,8 @@ def check_settings() -> None:
 
 def _check(service: str) -> None:
     check_settings()
+    if problem := seams.too_old():
+        _refuse(problem)
     differences = seams.differences(service)
     if differences:
         _refuse(

@@ -44,6 +44,7 @@ class Command(command.Command):
     app_args: argparse.Namespace
     #: Set it to exit 1.
     found = False
+    needs_supported_nova = True
     _is_partial = False
     _next_progress = 0.0
 
@@ -73,6 +74,11 @@ class Command(command.Command):
         return FOUND if self.found else FINE
 
     def configure(self, arguments: Sequence[str]) -> None:
+        from nova_saferaces import causes
+        from nova_saferaces import seams
+
+        if self.needs_supported_nova and (problem := seams.too_old()):
+            raise causes.Failure(problem)
         load_config(arguments)
 
     def partial(self, why: str) -> None:

@@ -14,7 +14,7 @@ EXIT_NOT_RUN = 2
 
 
 class Demo(command.Command):
-    """Run the five founding races on stock and on protected Nova.
+    """Run five reported races on stock and on protected Nova.
 
     Nova and placement run in process, on SQLite, with fake hosts. Exits 0 if
     every protected run held, 1 if one did not, and 2 if the demo could not

@@ -17,6 +17,8 @@ class Status(base.Lister):
     problem, and 2 if something could not be reached.
     """
 
+    needs_supported_nova = False  # It says so in a row.
+
     wrap_at = 50
 
     def get_parser(self, prog_name: str) -> Any:

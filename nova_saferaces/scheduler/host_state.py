@@ -61,7 +61,9 @@ class HostState(host_manager.HostState):
         if name == 'instances' and '_instance_source' in known:
             known[name] = known['_instance_source'](self.host, None)
         elif name in known.get('_shared', ()):
-            known[name] = copy.deepcopy(known['_shared'][name], self._copies)
+            # Hosts that have no metrics share one list, but no copy of it.
+            memo = None if name == 'metrics' else self._copies
+            known[name] = copy.deepcopy(known['_shared'][name], memo)
         else:
             raise AttributeError(name)
         return known[name]

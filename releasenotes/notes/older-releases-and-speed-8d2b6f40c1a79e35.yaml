@@ -8,7 +8,8 @@ features:
 upgrade:
   - |
     Installing the package no longer makes pip replace a Nova older than 28.
-    Its services refuse to start on such a Nova instead.
+    Its services, and the commands that read ``nova.conf``, refuse such a Nova
+    instead.
 fixes:
   - |
     A request no longer waits for ever on a placement that keeps reporting a

@@ -119,6 +119,18 @@ class Freshness:
 
         self.assertEqual({}, dict(built))
 
+    def test_a_site_filter_that_adds_a_metric_changes_one_host(self):
+        for host in 'ab':
+            self.add_host(host)
+        copies, states = host_state.Copies(), self.states()
+        for state in states.values():
+            host_state.isolate(state, copies)
+
+        states['a'].metrics.objects.append(objects.MonitorMetric())
+
+        self.assertEqual(0, len(states['b'].metrics))
+        self.assertEqual(0, len(self.states()['a'].metrics))
+
     def test_a_deleted_node_is_gone(self):
         self.two_hosts()
         self.nodes['a'].destroy()

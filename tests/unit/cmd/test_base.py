@@ -16,7 +16,9 @@ import sqlalchemy as sa
 import testtools
 
 from nova_saferaces import causes
+from nova_saferaces import seams
 from nova_saferaces.cmd import base
+from nova_saferaces.cmd import db
 
 PROGRAM = pathlib.Path(sysconfig.get_path('scripts'), 'nova-saferaces')
 CELLS = ['=1+1', ' @a', '-2', -2, 'a,"b"\n', '\x1b[2J', ['x', 'y'], None]
@@ -59,6 +61,16 @@ class OutputTest(testtools.TestCase):
             )
             numbers = re.findall(r'[1-9]\d*', text)
             self.assertEqual((0, ['4', '30', '200']), (code, numbers))
+
+    def test_a_nova_that_is_too_old_is_refused(self):
+        self.useFixture(
+            fixtures.MockPatchObject(seams, 'OLDEST_SUPPORTED', 99)
+        )
+        command = db.Sync(None, None)
+
+        error = self.assertRaises(causes.Failure, command.configure, [])
+
+        self.assertIn('older than Nova 99', str(error))
 
     def test_exit_codes(self):
         def find(command):
