@@ -18,7 +18,6 @@ class Status(base.Lister):
     """
 
     needs_supported_nova = False  # It says so in a row.
-
     wrap_at = 50
 
     def get_parser(self, prog_name: str) -> Any:

@@ -1,1 +1,1 @@
-"""The founding races, run on stock and protected Nova in process."""
+"""The reported races, run on stock and protected Nova in process."""

@@ -1,4 +1,4 @@
-"""The five founding reports, each as a probe under some forcing."""
+"""The five reports, each as a probe under some forcing."""
 
 from __future__ import annotations
 
