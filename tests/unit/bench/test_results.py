@@ -78,7 +78,7 @@ class Verdicts(testtools.TestCase):
             for case in cases
             for contender in cases[case]
         ]
-        self.assertEqual(10, len(results.verdicts(everything)))
+        self.assertEqual(11, len(results.verdicts(everything)))
 
 
 class Plan(testtools.TestCase):
