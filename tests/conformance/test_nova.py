@@ -12,7 +12,6 @@ from nova.api.openstack.compute import aggregates
 from nova.api.openstack.compute import servers
 from nova.tests.functional import regressions
 import testscenarios
-import testtools
 
 from nova_saferaces import fixture
 
@@ -37,23 +36,30 @@ EXCEPTIONS = pathlib.Path(__file__).with_name('exceptions.txt')
 
 
 def load_tests(loader, found, pattern):
+    suite = loader.loadTestsFromNames(f'{PACKAGE}.{m}' for m in MODULES)
+    tests = list(testscenarios.generate_scenarios(suite))
     if not os.environ.get('STOCK'):
         _protect_every_test()
-    suite = loader.loadTestsFromNames(f'{PACKAGE}.{m}' for m in MODULES)
-    return unittest.TestSuite(testscenarios.generate_scenarios(suite))
+        tests = _without_exceptions(tests)
+    return unittest.TestSuite(tests)
 
 
-def _protect_every_test():
-    stock_set_up = test.TestCase.setUp
+def _without_exceptions(tests):
+    """Not skipped, which would leave the options that they set early."""
     excepted = {
         f'{PACKAGE}.{line}'
         for line in EXCEPTIONS.read_text().splitlines()
         if line and not line.startswith('#')
     }
+    if unknown := excepted - {each.id() for each in tests}:
+        raise LookupError(f'{EXCEPTIONS} names no such tests: {unknown}')
+    return [each for each in tests if each.id() not in excepted]
+
+
+def _protect_every_test():
+    stock_set_up = test.TestCase.setUp
 
     def set_up(self):
-        if self.id() in excepted:
-            raise testtools.TestCase.skipException('see exceptions.txt')
         stock_set_up(self)
         # Debug logging would turn the ranking shortcuts off.
         for logger in map(logging.getLogger, ('nova.filters', 'nova.weights')):
