@@ -13,6 +13,8 @@ from oslo_db.sqlalchemy import enginefacade
 import sqlalchemy as sa
 from sqlalchemy.ext import compiler
 
+from nova_saferaces.db import pooled
+
 T = TypeVar('T')
 
 # Within SQLite's oldest limit on bound parameters.
@@ -64,14 +66,16 @@ def read_together(reads: Callable[[], T]) -> T:
 
 @_retry
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
-    with api_db.get_engine().connect() as conn:
+    database = api_db.get_engine()
+    with pooled.seat(database.pool), database.connect() as conn:
         return work(conn)
 
 
 @_retry
 def write(work: Callable[[sa.engine.Connection], T]) -> T:
     """Run `work` in a transaction. It must be safe to run twice."""
-    with api_db.context_manager.writer.connection.using(_Scope()) as conn:
+    transaction = api_db.context_manager.writer.connection.using(_Scope())
+    with pooled.seat(api_db.get_engine().pool), transaction as conn:
         return work(conn)
 
 
