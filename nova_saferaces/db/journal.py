@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 import dataclasses
 import functools
 import json
+import operator
 from typing import Any
 
 import sqlalchemy as sa
@@ -92,10 +93,10 @@ def _query(condition: Any, answers: bool = False) -> Any:
             CLAIMS.c.answer if answers else sa.null().label('answer'),
             (engine.Now() - CLAIMS.c.created_at).label('age'),
             LEASES.c.name.label('lease'),
+            CLAIMS.c.created_at,
         )
         .select_from(CLAIMS.outerjoin(LEASES, writer))
         .where(condition)
-        .order_by(CLAIMS.c.created_at)
     )
 
 
@@ -151,24 +152,16 @@ def add(entries: Sequence[Entry], held: Sequence[leases.Lease] = ()) -> None:
     engine.write(insert)
 
 
-def confirm(entries: Iterable[Entry], held: Sequence[leases.Lease]) -> None:
-    """Mark entries claimed, provided that the leases are still ours."""
-    matches = _matches(entries)
-
-    def update(conn: sa.engine.Connection) -> None:
-        for lease in held:
-            lease.check(conn)
-        for match in matches:
-            conn.execute(_UPDATE, {**match, 'state': CLAIMED})
-
-    engine.write(update)
-
-
-def set_state(entries: Iterable[Entry], state: str) -> None:
+def set_state(
+    entries: Iterable[Entry], state: str, held: Sequence[leases.Lease] = ()
+) -> None:
+    """Provided that the leases are still ours."""
     # In one order, so that two callers cannot deadlock.
     matches = _matches(sorted(entries, key=lambda entry: entry.id))
 
     def update(conn: sa.engine.Connection) -> None:
+        for lease in held:
+            lease.check(conn)
         for match in matches:
             conn.execute(_UPDATE, {**match, 'state': state})
 
@@ -241,13 +234,13 @@ def _select(condition: Any) -> list[Entry]:
 
 
 def _entries(query: Any, **values: Any) -> list[Entry]:
+    """Oldest first. To sort them, MariaDB would make a table on disk."""
+    rows = sorted(engine.rows(query, **values), key=operator.itemgetter(-1))
     return [
         Entry(
             write, uuid, state, _facts(facts), answer, age / 1000, bool(lease)
         )
-        for write, uuid, state, facts, answer, age, lease in engine.rows(
-            query, **values
-        )
+        for write, uuid, state, facts, answer, age, lease, _ in rows
     ]
 
 

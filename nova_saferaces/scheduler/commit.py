@@ -125,7 +125,7 @@ def confirm(
     except outcomes.Refusal:
         undo(attempt, entries)
         raise
-    journal.confirm(entries, attempt.held)
+    journal.set_state(entries, journal.CLAIMED, attempt.held)
 
 
 def undo(attempt: attempts.Attempt, entries: Sequence[journal.Entry]) -> None:
