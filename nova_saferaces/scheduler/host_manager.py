@@ -79,7 +79,7 @@ class HostManager(host_manager.HostManager):
     @property
     def can_read_ahead(self) -> bool:
         """Whether a `read_hosts` in vain would cost little, and go unseen."""
-        return self._uses_cache() and self.is_pure and self._cache.is_prompt()
+        return self._can_take_shortcuts() and self._cache.is_prompt()
 
     @contextlib.contextmanager
     def current_view(
@@ -171,8 +171,11 @@ class HostManager(host_manager.HostManager):
             context, cells, states.values(), self._reported_instances
         )
 
+    def _can_take_shortcuts(self) -> bool:
+        return self._uses_cache() and self.is_pure
+
     def _settle_shortcuts(self) -> bool:
-        shortcuts = self._uses_cache() and self.is_pure
+        shortcuts = self._can_take_shortcuts()
         self.filter_handler.shortcuts = shortcuts
         self.weight_handler.shortcuts = shortcuts
         return shortcuts
@@ -231,7 +234,7 @@ class HostManager(host_manager.HostManager):
     def _tracks_instances(self) -> bool:
         # Nova's own filters need only UUIDs, and seldom: reading those when
         # asked is both truer and far smaller than a copy of every server.
-        return self._started and not (self._uses_cache() and self.is_pure)
+        return self._started and not self._can_take_shortcuts()
 
     def _init_instance_info(self, computes_by_cell: Any = None) -> None:
         if self._tracks_instances():

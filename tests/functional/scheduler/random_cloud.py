@@ -9,6 +9,8 @@ from nova.virt import hardware
 from oslo_utils import timeutils
 
 IMAGES = [str(uuid.UUID(int=n)) for n in (1, 2)]
+#: Servers in a request.
+SIZES = (1, 1, 2, 4, 7)
 POLICIES = ['affinity', 'anti-affinity', 'soft-affinity', 'soft-anti-affinity']
 MULTIPLIERS = [
     f'{name}_weight_multiplier'
@@ -83,7 +85,7 @@ class RandomCloud:
             silence = datetime.timedelta(days=self._sometimes(0.15))
             self._cloud.update_service(host, last_seen_up=now - silence)
 
-    def request(self, sizes=(1, 1, 2, 4, 7)):
+    def request(self, sizes=SIZES):
         """A RequestSpec and the UUIDs of its servers."""
         pick = self._chance.choice
         servers = [str(uuid.uuid4()) for _ in range(pick(sizes))]

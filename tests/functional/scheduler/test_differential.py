@@ -46,7 +46,7 @@ class Comparison(synthetic.Cloud):
     FILTERS = IN_TREE
     REQUESTS = 10
     STIR_EVERY = 1
-    SIZES = (1, 1, 2, 4, 7)
+    SIZES = random_cloud.SIZES
     METRICS = ['cpu.percent=-0.7']
 
     def configure(self):
