@@ -36,7 +36,7 @@ CASES = {
         requests=32,
         at_once=32,
         new_shapes=True,
-        turns=2,
+        turns=4,
     ),
     'huge': Case('1,000 servers', servers=1000),
     'memory': Case(
@@ -58,7 +58,7 @@ ROUNDS = {
         'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},
         'new': {STOCK: 12, PROTECTED: 20},
         'multi': {STOCK: 2, PROTECTED: 6, FLOOR: 4},
-        'burst': {STOCK: 2, PROTECTED: 6, FLOOR: 2},
+        'burst': {STOCK: 4, PROTECTED: 12, FLOOR: 4},
         'untracked': {STOCK: 4, PROTECTED: 60},
     },
     10000: {
