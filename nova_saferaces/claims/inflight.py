@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+import copy
 import threading
 import time
 from typing import Any
@@ -19,6 +20,7 @@ _MOMENT = 0.1
 _AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
 
 _settling = threading.Lock()
+_just_settled: set[tuple[str, str]] = set()
 
 
 class InFlight:
@@ -51,6 +53,12 @@ class InFlight:
             entry.id for entry in self.recent if entry.state != journal.PENDING
         )
 
+    def copy_for(self, context: Any) -> InFlight:
+        """The same view for another request. No list is changed in place."""
+        twin = copy.copy(self)
+        twin._context = context
+        return twin
+
     def sort_out(self, tidy: bool = True) -> list[journal.Entry]:
         """Find the entries still in flight, and keep them in `entries`."""
         self.entries = retire_finished(
@@ -63,6 +71,11 @@ class InFlight:
             _ids(self.recent) - _ids(self.entries) | self.accounted
         )
         return self.entries
+
+    def narrow_to(self, asked_at: float) -> None:
+        """It will serve no candidates but those asked for at that time."""
+        oldest = min(asked_at, self._made_at)
+        self._horizon = max(self._horizon, oldest - _COMMIT_LAG)
 
     def is_quiet(self) -> bool:
         """Whether nothing was in flight a moment ago."""
@@ -137,11 +150,14 @@ def retire_finished(
     return flying
 
 
-def _settle(entries: Iterable[journal.Entry]) -> None:
+def _settle(entries: Collection[journal.Entry]) -> None:
     # The requests of a burst all find the same ones. Any left are found again.
     if _settling.acquire(blocking=False):
         try:
-            journal.set_state(entries, journal.SETTLED)
+            new = [entry for entry in entries if entry.id not in _just_settled]
+            _just_settled.clear()
+            journal.set_state(new, journal.SETTLED)
+            _just_settled.update(_ids(entries))
         finally:
             _settling.release()
 

@@ -63,6 +63,7 @@ class Driver:
             requests.Request(context, spec, instance_uuids),
             CONF.scheduler.max_attempts - 1 if return_alternates else 0,
         )
+        self._observer.expect(attempt)
         with metrics.phase('total'), _as_no_valid_host(attempt.request):
             answer = self._until_settled(attempt)
         self._notify_start(attempt, spec)

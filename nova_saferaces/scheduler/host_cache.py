@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection
 import dataclasses
 import datetime
 import sys
 import time
 from typing import Any
-import weakref
 
 from nova import context as nova_context
 from nova import objects
@@ -210,10 +209,7 @@ class CellCache:
 class HostCache:
     def __init__(self) -> None:
         self._cells: dict[str, CellCache] = {}
-        self._readings: MutableMapping[Any, sharing.Reading[Any]] = (
-            weakref.WeakValueDictionary()
-        )
-        self._newest: sharing.Reading[Any] | None = None
+        self._readings: sharing.Readings[dict[str, Any]] = sharing.Readings()
         self._last_eviction = time.monotonic()
         self._began: dict[object, float] = {}
         self._last_took = 0.0
@@ -239,9 +235,7 @@ class HostCache:
             frozenset(cell.uuid for cell in cells),
             None if node_uuids is None else frozenset(node_uuids),
         )
-        reading = self._readings.setdefault(wanted, sharing.Reading())
-        self._newest = reading  # Kept for the requests that are just behind.
-        return reading.share(
+        return self._readings.of(wanted).share(
             lambda: self._read(context, cells, node_uuids), since
         )
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-import functools
 import time
 from typing import Any
 
 from nova_saferaces import conf
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
+from nova_saferaces.scheduler import arrivals
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import candidates
 from nova_saferaces.scheduler import commit
@@ -18,7 +18,9 @@ from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import owner
 from nova_saferaces.scheduler import past_offers
 from nova_saferaces.scheduler import reuse
+from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler import snapshot
+from nova_saferaces.scheduler import survey as surveys
 
 # How long a reading serves. Old heartbeats would look like dead hosts.
 _FRESH_FOR = 2
@@ -32,6 +34,11 @@ class Observer:
         self._recent = reuse.Recent()
         self._owner = owner.OwnerTrait()
         self._past = past_offers.PastOffers()
+        self._arrivals = arrivals.Arrivals()
+        self._surveys: sharing.Readings[surveys.Survey] = sharing.Readings()
+
+    def expect(self, attempt: attempts.Attempt) -> None:
+        self._arrivals.note(attempt.began)
 
     def observe(
         self, attempt: attempts.Attempt, unplaced: commit.Standings
@@ -39,28 +46,34 @@ class Observer:
         context = attempt.request.context
         spec = attempt.request.spec.obj_clone()
         max_age = 0 if attempt.number else reuse.window(len(unplaced))
-        in_flight = self._in_flight(context, spec)
+        survey = self._survey(attempt)
         manager = self._host_manager
         with manager.current_view(_lately(attempt.began)) as aggregates:
             with self._owner.presumed(spec, max_age) as is_presumed:
                 queries = candidates.queries_for(
                     context, spec, manager, attempt.limit
                 )
-            ask = functools.partial(
-                candidates.Candidates,
-                context,
-                queries,
-                in_flight.accounted if in_flight else (),
-            )
+            likely = self._past.like(queries)
+
+            def ask() -> candidates.Candidates:
+                if max_age and len(likely) >= reuse.MIN_PROVIDERS:
+                    self._arrivals.await_lull(attempt.began)
+                accounted = survey.accounted if survey else ()
+                return candidates.Candidates(context, queries, accounted)
+
             search = self._recent.search(
                 context, queries, aggregates, max_age, ask
             )
             # While placement works:
-            members = _sort_out(in_flight, attempt, spec, unplaced)
-            reader = _HostReader(manager, context, spec)
+            in_flight, members, since = _sort_out(
+                survey, attempt, spec, unplaced
+            )
+            reader = _HostReader(manager, context, spec, since)
             if search.is_under_way() and manager.can_read_ahead:
-                reader.read(self._past.like(queries))
+                reader.read(likely)
             offered, is_reused = search.result()
+            if in_flight:
+                in_flight.narrow_to(offered.asked_at)
             if not is_reused:
                 self._past.note(queries, offered.summaries)
             source = reader.read(offered.summaries.keys())
@@ -83,24 +96,36 @@ class Observer:
             shunned=attempt.shunned,
         )
 
-    def _in_flight(self, context: Any, spec: Any) -> inflight.InFlight | None:
-        look_back = self._recent.look_back()
-        if groups.group_of(spec):
-            # Its members count in every cell.
-            return inflight.InFlight(context, look_back)
-        if conf.is_on('count_claims_in_flight'):
-            cells = self._host_manager.cells_for(spec)
-            return inflight.InFlight(context, look_back, cells)
-        return None
+    def _survey(self, attempt: attempts.Attempt) -> surveys.Survey | None:
+        request = attempt.request
+
+        def take(cells: Collection[Any] | None) -> surveys.Survey:
+            look_back = self._recent.look_back()
+            return surveys.Survey(
+                inflight.InFlight(request.context, look_back, cells)
+            )
+
+        if groups.group_of(request.spec):
+            # Its members count in every cell, and only under its lease.
+            return take(None)
+        if not conf.is_on('count_claims_in_flight'):
+            return None
+        cells = self._host_manager.cells_for(request.spec)
+        if attempt.number or attempt.is_dry_run:
+            return take(cells)
+        reading = self._surveys.of(frozenset(cell.uuid for cell in cells))
+        return reading.share(lambda: take(cells), _lately(attempt.began))
 
 
 class _HostReader:
-    """Make it once the claims in flight are sorted out."""
+    """Gives the hosts as they were at some time after `since`."""
 
-    def __init__(self, host_manager: Any, context: Any, spec: Any) -> None:
+    def __init__(
+        self, host_manager: Any, context: Any, spec: Any, since: float
+    ) -> None:
         self._host_manager = host_manager
         self._context, self._spec = context.elevated(), spec
-        self._made_at = self._read_at = time.monotonic()
+        self._since, self._read_at = since, time.monotonic()
         self._providers: Collection[str] = frozenset()
         self._hosts = hosts_module.Hosts([])
 
@@ -113,31 +138,35 @@ class _HostReader:
                 self._context,
                 list(providers),
                 self._spec,
-                _lately(self._made_at),
+                _lately(self._since),
             )
             self._providers, self._read_at = providers, time.monotonic()
         return self._hosts
 
 
 def _sort_out(
-    in_flight: inflight.InFlight | None,
+    survey: surveys.Survey | None,
     attempt: attempts.Attempt,
     spec: Any,
     unplaced: Collection[str],
-) -> groups.Members | None:
-    """Returns the other members of the request's group, if it has one."""
-    entries = in_flight.sort_out(not attempt.is_dry_run) if in_flight else []
+) -> tuple[inflight.InFlight | None, groups.Members | None, float]:
+    """The claims in flight, the other members of the request's group, and
+    the time after which the hosts must be read."""
+    if not survey:
+        return None, None, time.monotonic()
+    context = attempt.request.context
+    in_flight, sorted_at = survey.sorted_out(context, not attempt.is_dry_run)
     group = groups.group_of(spec)
     if not group:
-        return None
+        return in_flight, None, sorted_at
     members = groups.Members(
-        attempt.request.context, group, unplaced, entries, attempt.suspects
+        context, group, unplaced, in_flight.entries, attempt.suspects
     )
     if members.policy == groups.AFFINITY and not members.are_all_found:
         raise outcomes.Refusal(
             "a group member's cell did not answer", outcomes.NOT_ENOUGH_HOSTS
         )
-    return members
+    return in_flight, members, time.monotonic()
 
 
 def _lately(but_after: float) -> float:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, MutableMapping
 import threading
 import time
 from typing import Generic, TypeVar
+import weakref
 
 T = TypeVar('T')
 
@@ -32,3 +33,18 @@ class Reading(Generic[T]):
             return self._last[1]
         finally:
             self._turn.release()
+
+
+class Readings(Generic[T]):
+    """A Reading for each key that is in use."""
+
+    def __init__(self) -> None:
+        self._by_key: MutableMapping[Hashable, Reading[T]] = (
+            weakref.WeakValueDictionary()
+        )
+        self._newest: Reading[T] | None = None
+
+    def of(self, key: Hashable) -> Reading[T]:
+        reading = self._by_key.setdefault(key, Reading())
+        self._newest = reading  # Kept for the requests that are just behind.
+        return reading

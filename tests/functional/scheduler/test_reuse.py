@@ -2,12 +2,15 @@
 
 import functools
 import time
+import types
 
 import fixtures
 from nova import exception
 
 from nova_saferaces import mirror
 from nova_saferaces import placement
+from nova_saferaces.scheduler import arrivals
+from nova_saferaces.scheduler import observe
 from nova_saferaces.scheduler import reuse
 from tests.functional import base
 from tests.functional import faults
@@ -96,6 +99,40 @@ class Reuse(synthetic.Cloud):
         self.assertEqual(4, len(answers))
         self.assertEqual(4, len(self.ledger()))
         self.assertEqual(1, self.searches())
+
+    def test_a_search_waits_for_a_burst_so_that_none_asks_again(self):
+        self.offered(self.spec(self.make_flavor(vcpus=2)))
+        first, second, third = (
+            functools.partial(self.select, self.spec(), [server])
+            for server in base.new_uuids(3)
+        )
+        napping = interleave.Gate()
+        clock = types.SimpleNamespace(
+            monotonic=lambda: 0, sleep=lambda _: napping.stop_here()
+        )
+        self.patch(arrivals, 'time', clock)
+        self.wire.calls.clear()
+
+        def hold(request):
+            gates.append(interleave.Gate())
+            running.append(interleave.start(request))
+            gates[-1].wait_until_reached()
+
+        gates, running = [], []
+        self.wrap(observe.Observer, 'observe', lambda *a: gates[-1].before(*a))
+        hold(first)
+        hold(second)
+        gates[0].open()
+        napping.wait_until_reached()
+        hold(third)
+        for gate in (napping, *gates):
+            gate.open()
+
+        for each in running:
+            each.result(interleave.DEADLINE)
+        self.assertEqual(3, len(self.ledger()))
+        self.assertEqual(1, self.searches())
+        self.assertFalse([c for c in self.wire.calls if '/traits' in c[1]])
 
     def test_those_that_shared_a_failed_search_make_their_own(self):
         meeting = self.meeting(4)

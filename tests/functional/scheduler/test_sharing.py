@@ -1,5 +1,6 @@
 """What one request hands to the next changes no answer."""
 
+import functools
 import json
 import threading
 import time
@@ -13,6 +14,7 @@ from nova_saferaces.claims import inflight
 from nova_saferaces.scheduler import host_cache
 from nova_saferaces.scheduler import observe
 from nova_saferaces.scheduler import reuse
+from nova_saferaces.scheduler import sharing
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -148,7 +150,7 @@ class Sharing(synthetic.Cloud):
             earlier.result(60)
             return real(*args)
 
-        self.wrap(observe.Observer, '_in_flight', let_it_end)
+        self.wrap(observe.Observer, '_survey', let_it_end)
 
         self.assertEqual(['c', 'a', 'b'], self.offered())
 
@@ -165,6 +167,29 @@ class Sharing(synthetic.Cloud):
         self.wrap(inflight.InFlight, 'sort_out', land)
 
         self.assertEqual(['b', 'c', 'a'], self.offered())
+
+    def test_requests_at_once_share_a_survey_but_not_a_host(self):
+        self.select(self.spec(), base.new_uuids(1))
+        sortings = []
+
+        def count(real, *args):
+            sortings.append(None)
+            return real(*args)
+
+        self.useFixture(fixtures.MockPatchObject(observe, '_FRESH_FOR', 60))
+        self.useFixture(fixtures.MockPatchObject(sharing, '_PATIENCE', 60))
+        self.wrap(observe.Observer, '_survey', self.meeting(2).before)
+        self.wrap(inflight.InFlight, 'sort_out', count)
+        interleave.at_once(
+            *(
+                functools.partial(self.select, self.spec(), [server])
+                for server in base.new_uuids(2)
+            )
+        )
+
+        self.assertEqual(1, len(sortings))
+        hosts = [host for held in self.ledger().values() for host in held]
+        self.assertEqual(['a', 'b', 'c'], sorted(hosts))
 
     def test_presuming_the_owner_trait_changes_no_query(self):
         for window in (0, 60):

@@ -1,0 +1,54 @@
+"""When a candidate query is held back, and for how long."""
+
+import fixtures
+import testtools
+
+from nova_saferaces.scheduler import arrivals
+
+
+class Lull(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.useFixture(fixtures.MockPatchObject(arrivals, 'time', self))
+        self.now = 0.0
+        self.during_naps = []
+        self.arrivals = arrivals.Arrivals()
+        self.arrivals.note(0.0)
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        if self.during_naps:
+            self.during_naps.pop(0)()
+
+    def arrive(self):
+        self.now += 0.001
+        self.arrivals.note(self.now)
+
+    def test_the_newest_request_does_not_wait(self):
+        self.arrivals.await_lull(0.0)
+        self.assertEqual(0, self.now)
+
+    def test_it_waits_while_others_come_and_a_moment_more(self):
+        self.arrive()
+        self.during_naps = [self.arrive] * 8
+        self.arrivals.await_lull(0.0)
+        self.assertEqual([], self.during_naps)
+        self.assertLess(self.now, 0.3)
+
+    def test_a_pause_of_the_worker_is_no_lull(self):
+        def collect_garbage():
+            self.now += 0.2
+
+        self.arrive()
+        self.during_naps = [collect_garbage, self.arrive]
+        self.arrivals.await_lull(0.0)
+        self.assertEqual([], self.during_naps)
+
+    def test_an_endless_stream_holds_it_for_half_a_second(self):
+        self.arrive()
+        self.during_naps = [self.arrive] * 100
+        self.arrivals.await_lull(0.0)
+        self.assertAlmostEqual(0.5, self.now, delta=0.03)
