@@ -20,7 +20,7 @@ _MOMENT = 0.1
 _AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
 
 _settling = threading.Lock()
-_just_settled: set[tuple[str, str]] = set()
+_settled_at: dict[tuple[str, str], float] = {}
 
 
 class InFlight:
@@ -49,9 +49,11 @@ class InFlight:
         #: Every entry that is open or newer than the horizon.
         self.recent = self._read()
         #: Entries that any later answer from placement accounts for.
-        self.accounted = frozenset(
-            entry.id for entry in self.recent if entry.state != journal.PENDING
-        )
+        self.accounted = _not_pending(self.recent)
+
+    def accounted_by_now(self) -> frozenset[tuple[str, str]]:
+        """For a query that is sent well after the view was made."""
+        return self.accounted | _not_pending(self._read())
 
     def copy_for(self, context: Any) -> InFlight:
         """The same view for another request. No list is changed in place."""
@@ -154,10 +156,13 @@ def _settle(entries: Collection[journal.Entry]) -> None:
     # The requests of a burst all find the same ones. Any left are found again.
     if _settling.acquire(blocking=False):
         try:
-            new = [entry for entry in entries if entry.id not in _just_settled]
-            _just_settled.clear()
+            now = time.monotonic()
+            for entry_id, settled_at in list(_settled_at.items()):
+                if now - settled_at > _COMMIT_LAG:
+                    del _settled_at[entry_id]
+            new = [entry for entry in entries if entry.id not in _settled_at]
             journal.set_state(new, journal.SETTLED)
-            _just_settled.update(_ids(entries))
+            _settled_at.update(dict.fromkeys(_ids(new), now))
         finally:
             _settling.release()
 
@@ -200,6 +205,12 @@ def _servers_of(
 ) -> Mapping[str, servers.Server]:
     uuids = {entry.instance_uuid for entry in entries}
     return servers.look_up(context, uuids, cells)
+
+
+def _not_pending(
+    entries: Iterable[journal.Entry],
+) -> frozenset[tuple[str, str]]:
+    return frozenset(e.id for e in entries if e.state != journal.PENDING)
 
 
 def _ids(entries: Iterable[journal.Entry]) -> set[tuple[str, str]]:

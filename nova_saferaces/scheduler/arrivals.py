@@ -25,10 +25,12 @@ class Arrivals:
     def note(self, began: float) -> None:
         self._newest = max(self._newest, began)
 
-    def await_lull(self, began: float) -> None:
-        """Returns at once if no request has come since `began`."""
+    def has_any_since(self, began: float) -> bool:
+        return self._newest > began
+
+    def await_lull(self) -> None:
         deadline = time.monotonic() + _LONGEST_WAIT
-        naps_left = _QUIET_NAPS if self._newest > began else 0
+        naps_left = _QUIET_NAPS
         while naps_left and time.monotonic() < deadline:
             newest = self._newest
             time.sleep(_NAP)

@@ -55,10 +55,15 @@ class Observer:
                 )
             likely = self._past.like(queries)
 
-            def ask() -> candidates.Candidates:
-                if max_age and len(likely) >= reuse.MIN_PROVIDERS:
-                    self._arrivals.await_lull(attempt.began)
-                accounted = survey.accounted if survey else ()
+            def ask(may_be_shared: bool) -> candidates.Candidates:
+                accounted = survey.accounted if survey else frozenset()
+                if (
+                    may_be_shared
+                    and survey
+                    and self._is_burst(attempt, likely)
+                ):
+                    self._arrivals.await_lull()
+                    accounted = survey.accounted_by_now()
                 return candidates.Candidates(context, queries, accounted)
 
             search = self._recent.search(
@@ -94,6 +99,17 @@ class Observer:
             members=members,
             placing=unplaced.keys(),
             shunned=attempt.shunned,
+        )
+
+    def _is_burst(
+        self, attempt: attempts.Attempt, likely: Collection[str]
+    ) -> bool:
+        """Whether requests are coming in that could use the same answer."""
+        return (
+            len(likely) >= reuse.MIN_PROVIDERS
+            and self._arrivals.has_any_since(attempt.began)
+            # Its peers are waiting for the lease that it holds.
+            and not groups.group_of(attempt.request.spec)
         )
 
     def _survey(self, attempt: attempts.Attempt) -> surveys.Survey | None:

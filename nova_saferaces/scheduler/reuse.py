@@ -28,7 +28,8 @@ _MAX_SERVERS = 3
 # In all the answers that a worker keeps. Each takes a few kilobytes.
 _MAX_PROVIDERS = 30000
 
-Ask = Callable[[], candidates_module.Candidates]
+#: Told whether other requests may wait for the answer.
+Ask = Callable[[bool], candidates_module.Candidates]
 
 
 def window(server_count: int) -> float:
@@ -44,8 +45,11 @@ def window(server_count: int) -> float:
 class _Slot:
     """One query to placement, which is under way once this is made."""
 
-    def __init__(self, context: Any, aggregates: Any, ask: Ask) -> None:
+    def __init__(
+        self, context: Any, aggregates: Any, ask: Ask, may_be_shared: bool
+    ) -> None:
         self.aggregates = aggregates
+        self._may_be_shared = may_be_shared
         self.asked_at = time.monotonic()
         # Age counts from here, or the answers that take placement longest,
         # and are most worth keeping, would be too old on arrival.
@@ -57,7 +61,7 @@ class _Slot:
 
     def _keep(self, ask: Ask) -> candidates_module.Candidates:
         try:
-            answer = ask()
+            answer = ask(self._may_be_shared)
             self.size = max(1, len(answer.summaries))
             if _is_reusable(answer):
                 self.candidates = answer
@@ -90,7 +94,7 @@ class Search:
         self._slot.answer.exception()  # Waits, and raises nothing.
         if self._slot.candidates:
             return self._slot.candidates, True
-        return self._ask(), False
+        return self._ask(False), False
 
 
 class Recent:
@@ -127,9 +131,11 @@ class Recent:
                 if slot.is_of_use():
                     return Search(slot, True, ask)
                 # The next answer would serve nobody else either.
-                return Search(_Slot(context, aggregates, ask), False, ask)
+                slot = _Slot(context, aggregates, ask, may_be_shared=False)
+                return Search(slot, False, ask)
             self._slots.pop(shape, None)
-            self._slots[shape] = slot = _Slot(context, aggregates, ask)
+            slot = _Slot(context, aggregates, ask, may_be_shared=max_age > 0)
+            self._slots[shape] = slot
             return Search(slot, False, ask)
 
     def _drop_old(self, aggregates: Any) -> None:

@@ -18,6 +18,9 @@ class Survey:
             sharing.Reading()
         )
 
+    def accounted_by_now(self) -> frozenset[tuple[str, str]]:
+        return self._unsorted.accounted_by_now()
+
     def sorted_out(
         self, context: Any, tidy: bool
     ) -> tuple[inflight.InFlight, float]:

@@ -27,14 +27,14 @@ class Lull(testtools.TestCase):
         self.now += 0.001
         self.arrivals.note(self.now)
 
-    def test_the_newest_request_does_not_wait(self):
-        self.arrivals.await_lull(0.0)
-        self.assertEqual(0, self.now)
+    def test_a_request_is_not_its_own_company(self):
+        self.assertFalse(self.arrivals.has_any_since(0.0))
+        self.arrive()
+        self.assertTrue(self.arrivals.has_any_since(0.0))
 
     def test_it_waits_while_others_come_and_a_moment_more(self):
-        self.arrive()
         self.during_naps = [self.arrive] * 8
-        self.arrivals.await_lull(0.0)
+        self.arrivals.await_lull()
         self.assertEqual([], self.during_naps)
         self.assertLess(self.now, 0.3)
 
@@ -42,13 +42,11 @@ class Lull(testtools.TestCase):
         def collect_garbage():
             self.now += 0.2
 
-        self.arrive()
         self.during_naps = [collect_garbage, self.arrive]
-        self.arrivals.await_lull(0.0)
+        self.arrivals.await_lull()
         self.assertEqual([], self.during_naps)
 
     def test_an_endless_stream_holds_it_for_half_a_second(self):
-        self.arrive()
         self.during_naps = [self.arrive] * 100
-        self.arrivals.await_lull(0.0)
+        self.arrivals.await_lull()
         self.assertAlmostEqual(0.5, self.now, delta=0.03)

@@ -6,6 +6,7 @@ import types
 
 import fixtures
 from nova import exception
+from nova import objects
 
 from nova_saferaces import mirror
 from nova_saferaces import placement
@@ -133,6 +134,40 @@ class Reuse(synthetic.Cloud):
         self.assertEqual(3, len(self.ledger()))
         self.assertEqual(1, self.searches())
         self.assertFalse([c for c in self.wire.calls if '/traits' in c[1]])
+
+    def in_an_endless_burst(self, during_lull):
+        self.offered(self.spec(self.make_flavor(vcpus=2)))
+        self.patch(arrivals.Arrivals, 'has_any_since', lambda *_: True)
+        self.patch(arrivals.Arrivals, 'await_lull', lambda _: during_lull())
+
+    def test_a_claim_made_while_a_search_waits_is_counted_once(self):
+        self.flags(ram_weight_multiplier=100, group='filter_scheduler')
+        for host in 'bcd':
+            self.update_node(host, free_ram_mb=1000)
+        rivals = [self.spec(self.make_flavor(vcpus=6))]
+        self.in_an_endless_burst(
+            lambda: rivals and self.select(rivals.pop(), base.new_uuids(1))
+        )
+
+        self.select(self.spec(self.make_flavor(vcpus=4)), base.new_uuids(1))
+
+        self.assertCountEqual([{'a': 6}, {'a': 4}], self.ledger().values())
+
+    def test_no_search_waits_whose_answer_others_cannot_use(self):
+        lulls = []
+        self.in_an_endless_burst(lambda: lulls.append(None))
+        self.set_traits('d', 'MISC_SHARES_VIA_AGGREGATE')
+        for _ in range(3):
+            self.offered()
+        self.assertEqual(1, len(lulls))
+
+    def test_no_search_waits_under_a_groups_lease(self):
+        self.in_an_endless_burst(lambda: self.fail('It waited'))
+        group = objects.InstanceGroup.get_by_uuid(
+            self.context, self.make_group('anti-affinity')['group']
+        )
+        group.hosts = []
+        self.assertEqual('a', self.offered(self.spec(instance_group=group))[0])
 
     def test_those_that_shared_a_failed_search_make_their_own(self):
         meeting = self.meeting(4)
