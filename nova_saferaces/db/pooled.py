@@ -6,7 +6,7 @@ TLS set-up, costs as much as dozens of statements.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 import contextlib
 import os
 import threading
@@ -15,12 +15,19 @@ import weakref
 
 import sqlalchemy as sa
 
-# Then it overflows after all, so a slow transaction holds up no other.
+# Then it overflows after all, so slow transactions shut no others out.
 _WAIT = 0.25
 
-_seats: weakref.WeakKeyDictionary[Any, tuple[int, threading.Semaphore]] = (
-    weakref.WeakKeyDictionary()
-)
+
+class _Seats:
+    def __init__(self, count: int) -> None:
+        self.pid = os.getpid()
+        self.free = threading.Semaphore(count)
+        #: Whether a wait has run out since a seat was last given up.
+        self.are_stuck = False
+
+
+_seats: MutableMapping[Any, _Seats] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -29,14 +36,16 @@ def seat(pool: sa.pool.Pool) -> Iterator[None]:
     if not isinstance(pool, sa.pool.QueuePool) or not pool.size():
         yield
         return
-    pid, seats = _seats.get(pool, (None, None))
-    if seats is None or pid != os.getpid():
-        # The threads that had seats at a fork are gone.
-        seats = threading.Semaphore(pool.size())
-        _seats[pool] = (os.getpid(), seats)
-    is_seated = seats.acquire(timeout=_WAIT)
+    seats = _seats.get(pool)
+    # The threads that had seats at a fork are gone.
+    if seats is None or seats.pid != os.getpid():
+        seats = _seats[pool] = _Seats(pool.size())
+    if not seats.free.acquire(timeout=0 if seats.are_stuck else _WAIT):
+        seats.are_stuck = True
+        yield
+        return
     try:
         yield
     finally:
-        if is_seated:
-            seats.release()
+        seats.are_stuck = False
+        seats.free.release()

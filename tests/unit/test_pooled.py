@@ -33,7 +33,7 @@ class Seats(testtools.TestCase):
         self.wait_for(60)
         with contextlib.ExitStack() as earlier, self.connection():
             earlier.enter_context(self.connection())
-            _, seats = pooled._seats[self.pool]
+            seats = pooled._seats[self.pool].free
             acquire = seats.acquire
 
             def end_one_meanwhile(timeout):
@@ -50,12 +50,28 @@ class Seats(testtools.TestCase):
         with self.connection(), self.connection(), self.connection():
             self.assertEqual(3, self.pool.checkedout())
 
+    def test_only_one_waits_in_vain_until_a_seat_is_given_up(self):
+        self.wait_for(0.01)
+        waits = []
+        with contextlib.ExitStack() as stuck, self.connection():
+            stuck.enter_context(self.connection())
+            seats = pooled._seats[self.pool].free
+            acquire = seats.acquire
+            seats.acquire = lambda timeout: (
+                waits.append(timeout) or acquire(timeout=timeout)
+            )
+            for _ in range(2):
+                stuck.enter_context(self.connection())
+            stuck.close()
+            stuck.enter_context(self.connection())
+        self.assertEqual([0.01, 0, 0.01], waits)
+
     def test_neither_an_error_nor_an_overflow_changes_the_seats(self):
         self.wait_for(0.01)
         with testtools.ExpectedException(KeyError):
             with self.connection(), self.connection(), self.connection():
                 raise KeyError
-        _, seats = pooled._seats[self.pool]
+        seats = pooled._seats[self.pool].free
         taken = [seats.acquire(blocking=False) for _ in range(3)]
         self.assertEqual([True, True, False], taken)
 
@@ -64,5 +80,5 @@ class Seats(testtools.TestCase):
             child = os.getpid() + 1
             with fixtures.MockPatchObject(os, 'getpid', lambda: child):
                 with pooled.seat(self.pool):
-                    _, seats = pooled._seats[self.pool]
+                    seats = pooled._seats[self.pool].free
                     self.assertTrue(seats.acquire(blocking=False))
