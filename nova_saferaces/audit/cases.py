@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping, Sequence
 
+from nova_saferaces.audit import entitlement
 from nova_saferaces.audit import verdicts
 from nova_saferaces.audit.cloud import Cloud
 from nova_saferaces.audit.findings import Finding
@@ -59,9 +60,7 @@ class ServerAudit:
             consumer
             for consumer in others
             if cloud.pace.rest
-            or not any(
-                map(cloud.topology.is_on_a_node, held.get(consumer, ()))
-            )
+            or not _is_on_a_host(cloud, held.get(consumer, {}))
         )
         return {**live, **others}
 
@@ -116,6 +115,15 @@ def _consumers(case: Case) -> list[str]:
     # The newest move may have taken its allocation since the scan.
     newest = [move.uuid for move in row.moves[-1:]] if row else []
     return list(dict.fromkeys(filter(None, [*case.holdings, *newest])))
+
+
+def _is_on_a_host(cloud: Cloud, amounts: Amounts) -> bool:
+    """Nova may have archived the host's node too."""
+    return any(
+        cloud.topology.is_on_a_node(provider)
+        or not entitlement.OF_A_HOST.isdisjoint(resources)
+        for provider, resources in amounts.items()
+    )
 
 
 def _is_in_sight(cloud: Cloud, case: Case) -> bool:

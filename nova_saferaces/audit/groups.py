@@ -56,15 +56,14 @@ def broken(cloud: Cloud) -> Iterator[Finding]:
             )
         ):
             members[group_id].append(uuid)
-        records = cloud.records.read(
-            {uuid for uuids in members.values() for uuid in uuids}
-        )
+        everyone = {uuid for uuids in members.values() for uuid in uuids}
+        records = cloud.records.read(everyone, with_archives=False)
         for group in batch:
             first = [records[uuid] for uuid in members[group.id]]
             if not _offence(cloud, group, first):
                 continue
             # Members were read at different moments; keep those that stayed.
-            again = cloud.records.read(members[group.id])
+            again = cloud.records.read(members[group.id], with_archives=False)
             steady = [each for each in first if again[each.uuid] == each]
             if offence := _offence(cloud, group, steady):
                 yield _finding(group, offence)

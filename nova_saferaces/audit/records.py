@@ -156,14 +156,17 @@ class Records:
         rows = self._cells.rows(query.where(MIGRATIONS.c.uuid.in_(uuids)))
         return {row.uuid: row.instance_uuid for _, row in rows}
 
-    def read(self, uuids: Collection[str]) -> dict[str, Record]:
+    def read(
+        self, uuids: Collection[str], with_archives: bool = True
+    ) -> dict[str, Record]:
         found = {uuid: Record(uuid) for uuid in uuids}
         for chunk in engine.chunks(found):
             # In the order in which a build is handed on, so none is missed.
             self._add_build_requests(found, chunk)
             self._add_mappings(found, chunk)
             self._add_rows(found, chunk)
-            self._add_archives(found, chunk)
+            if with_archives:
+                self._add_archives(found, chunk)
         down = self._cells.down
         for record in found.values():
             record.is_complete = not down or bool(

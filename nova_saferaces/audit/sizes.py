@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from nova_saferaces.claims import servers
 
 _DISKS = cell_models.BlockDeviceMapping.__table__
+_OF_CHILD_PROVIDERS = frozenset({'VGPU', 'MEM_ENCRYPTION_CONTEXT'})
 
 
 class Size(NamedTuple):
@@ -44,7 +45,7 @@ def read(cell_context: Any, uuid: str) -> Size | None:
     ports = instance.get_network_info()
     needs_devices = (
         request.suffixed_groups_from_flavor
-        or 'VGPU' in resources
+        or not _OF_CHILD_PROVIDERS.isdisjoint(resources)
         or 'accel:device_profile' in instance.flavor.extra_specs
         or (instance.pci_requests and instance.pci_requests.requests)
         or ports.has_port_with_allocation()

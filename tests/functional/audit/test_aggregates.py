@@ -118,6 +118,12 @@ class Aggregates(base.Audited):
             {'host0': set(), 'host1': {pool['uuid']}}, self.mirrored()
         )
 
+    def test_a_member_that_is_gone_costs_no_scan_of_the_archives(self):
+        group = self.make_group('anti-affinity')['group']
+        objects.InstanceGroup.add_members(self.context, group, new_uuids(1))
+        self.sql('DROP TABLE shadow_instances')
+        self.assertEqual(({}, 0), (self.audit(), self.code))
+
     def test_zones_and_groups_are_only_reported(self):
         self.aggregate('east', 'host0', 'host1', zone='east')
         self.aggregate('rack', 'host1', zone='east')

@@ -261,6 +261,34 @@ class Interference(base.Audited):
         self.assertEqual(({first: 'changed'}, 1), (self.undo(), self.code))
         self.assertEqual({'host0': FLAVOR}, self.holdings()[first])
 
+    def test_an_archived_server_on_a_forgotten_host_is_only_reported(self):
+        archived, stranger = new_uuids(2)
+        self.add_provider('retired', VCPU=4)
+        for consumer in (archived, stranger):
+            self.hold(consumer, retired={'VCPU': 1})
+        self.sql(
+            'INSERT INTO shadow_instances (id, uuid) VALUES (1, :uuid)',
+            uuid=archived,
+        )
+
+        self.assertEqual(
+            {('orphaned-allocation', archived): False}, self.audit()
+        )
+        self.assertEqual(
+            {archived: 'done'}, self.repair('--consumer', archived)
+        )
+        self.assertEqual([stranger], list(self.holdings()))
+
+    def test_a_flavor_is_not_written_if_a_child_provider_must_be_chosen(self):
+        expected = {}
+        for name in ('VGPU', 'MEM_ENCRYPTION_CONTEXT'):
+            self.add_provider(name, parent='host0', **{name: 1})
+            server = self.boot(self.make_flavor(**{f'resources:{name}': '1'}))
+            self.assertIn(name, self.holdings()[server['id']])
+            self.hold(server['id'])
+            expected['missing-allocation', server['id']] = False
+        self.assertEqual(expected, self.audit())
+
     def test_a_young_allocation_of_an_old_server_is_left_alone(self):
         server = self.boot_on('host0')['id']
         self.hold(server, host1=FLAVOR)
