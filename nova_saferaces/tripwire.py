@@ -1,8 +1,8 @@
 """A SQLAlchemy plugin whose only job is to be missing with the package.
 
-oslo.config merely logs a source whose driver is not installed. With
-`[api_database] connection_parameters = plugin=saferaces`, Nova cannot open
-its API database without this package, and so cannot start unprotected.
+A source whose driver is not installed stops Nova only if it logs its options.
+With `[api_database] connection_parameters = plugin=saferaces`, Nova cannot
+open its API database without this package, and so cannot start unprotected.
 """
 
 from __future__ import annotations

@@ -103,13 +103,15 @@ def _in_sources(
     settings: Iterable[_Setting],
     sections: Iterable[tuple[pathlib.Path, str]],
 ) -> Iterator[Finding]:
-    if is_enabled(config) or plugin.NAME in config.config_source:
-        return  # The services' own check covers a wrong driver.
     lines = [
         s
         for s in settings
         if (s.section, s.key) == ('DEFAULT', 'config_source')
     ]
+    # The services' own check covers a wrong driver.
+    if is_enabled(config) or plugin.NAME in config.config_source:
+        yield from _dropped_sources(config, lines)
+        return
     meant = [s for s in lines if plugin.NAME in s.value.lower()]
     close = [s for s in config.config_source if _resembles(s, plugin.NAME)]
     if close:
@@ -130,6 +132,19 @@ def _in_sources(
     else:
         return
     yield report.PROBLEM, text
+
+
+def _dropped_sources(
+    config: cfg.ConfigOpts, lines: Iterable[_Setting]
+) -> Iterator[Finding]:
+    for line in lines:
+        for source in map(str.strip, line.value.split('\n')[0].split(',')):
+            if source and source not in config.config_source:
+                yield (
+                    report.WARNING,
+                    f"{line.path}: the source '{_shown(source)}' is dropped "
+                    f'by a later config_source: list all sources in the last',
+                )
 
 
 def _in_unread_files(config: cfg.ConfigOpts) -> Iterator[Finding]:

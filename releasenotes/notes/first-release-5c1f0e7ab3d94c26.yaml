@@ -18,7 +18,15 @@ features:
   - |
     The ``nova-saferaces`` command has ``status``, ``probe``, ``audit``,
     ``repair``, ``explain``, ``db sync`` and ``demo``.
+  - |
+    Metrics for Prometheus can be turned on.
 upgrade:
+  - |
+    Keep the two settings out of files that are read where the package is not
+    installed, such as on compute hosts. Nova would not start there.
+  - |
+    One scheduler audits the cloud every hour, and only reports. Set
+    ``[saferaces] periodic_audit = off`` to stop that.
   - |
     The first protected service to start creates four ``saferaces_*`` tables in
     Nova's API database. If Nova's database user may not, run

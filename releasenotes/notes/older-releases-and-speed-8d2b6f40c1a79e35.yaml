@@ -1,8 +1,11 @@
 ---
 features:
   - |
-    The scheduler is faster, above all for requests of many servers and for
-    request shapes that it has not seen lately.
+    The scheduler is faster, above all for bursts, for requests of many servers
+    and for request shapes that it has not seen lately.
+  - |
+    ``nova-saferaces status --preflight`` warns of a source that a later
+    ``config_source`` leaves out.
   - |
     The package runs on Python 3.8, which Nova 28 to 30 support.
 upgrade:
@@ -20,6 +23,12 @@ fixes:
   - |
     On Nova 28 to 31, one hung cell no longer makes ``audit`` and ``repair``
     count the other cells as down.
+  - |
+    ``audit`` reports an archived server's allocation on a host that Nova has
+    archived too, and no longer scans the archives for members of server groups.
+  - |
+    ``repair`` no longer tries to write the flavor of a server with encrypted
+    memory, whose provider only a scheduler can choose.
   - |
     ``--sort-column`` works on columns of numbers that have gaps, and
     ``nova-saferaces`` with options but no command prints its help.

@@ -39,7 +39,7 @@ class NearMissesTest(testtools.TestCase):
             [ON.replace(' = ', ':')],
             [ON.replace('= saferaces', '=\t"saferaces"')],
             [SOURCE, '[saferaces]\nlease_term = 5', SECTION],
-            ['[DEFAULT]\nconfig_source = vault', ON],
+            [SOURCE, ON.replace('= saferaces', '= vault, saferaces', 1)],
             [ON + '[scheduler]\nhost_manager = old\ndriver = old'],
         ):
             self.assertEqual((True, []), self.read(*texts), texts)
@@ -66,6 +66,11 @@ class NearMissesTest(testtools.TestCase):
             enabled, found = self.read(*texts)
             self.assertEqual(is_enabled, enabled, texts)
             self.assertIn(words, ' '.join(text for _, text in found))
+
+    def test_a_source_that_our_line_pushes_out(self):
+        _, ((state, text),) = self.read('[DEFAULT]\nconfig_source = vault', ON)
+        self.assertEqual('warning', state)
+        self.assertIn("nova.conf: the source 'vault' is dropped", text)
 
     def test_a_file_that_a_config_dir_passes_over(self):
         _, ((state, text),) = self.read('', ON, suffix='.ini')
