@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Collection, Iterator, Mapping
 import contextlib
-import gc
 import threading
 from typing import Any
 
@@ -22,6 +21,7 @@ from nova_saferaces.scheduler import host_cache
 from nova_saferaces.scheduler import host_state
 from nova_saferaces.scheduler import hosts
 from nova_saferaces.scheduler import instances
+from nova_saferaces.scheduler import memory
 from nova_saferaces.scheduler import purity
 from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler import weighing
@@ -35,9 +35,6 @@ _BYPASSED_BY_CACHE = (
     '_get_host_states',
     '_get_instance_info',
 )
-# A request makes a dozen short-lived objects for each host. At Python's 700,
-# they set off a scan of the whole heap every few requests.
-_OBJECTS_BETWEEN_COLLECTIONS = 50000
 
 
 class HostManager(host_manager.HostManager):
@@ -58,10 +55,7 @@ class HostManager(host_manager.HostManager):
     def start(self) -> None:
         """Fill the caches. Runs in each worker, after it has forked."""
         self._started = True
-        if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-            # Nova's objects are cycles, and cached ones die old: the older
-            # generations must not be left a hundred times as long.
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
+        memory.tune()
         self.refresh_cells_caches()
         self._init_aggregates()
         if self.track_instance_changes:
