@@ -20,6 +20,7 @@ from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces import plugin
 from nova_saferaces import seams
+from nova_saferaces.scheduler import memory
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Refusal(SystemExit):
 
 
 def scheduler_manager(*args: Any, **kwargs: Any) -> Any:
+    memory.share_one_arena()  # Nova starts threads before it forks.
     _check('scheduler')
     from nova_saferaces.scheduler import manager
 

@@ -55,7 +55,7 @@ class HostManager(host_manager.HostManager):
     def start(self) -> None:
         """Fill the caches. Runs in each worker, after it has forked."""
         self._started = True
-        memory.tune()
+        memory.collect_less_often()
         self.refresh_cells_caches()
         self._init_aggregates()
         if self.track_instance_changes:

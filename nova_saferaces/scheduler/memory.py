@@ -12,23 +12,18 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50000
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
-def tune() -> None:
-    """Call it before the worker's threads start."""
-    _collect_less_often()
-    _share_one_arena()
-
-
-def _collect_less_often() -> None:
+def collect_less_often() -> None:
     if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
         # Nova's objects are cycles, and cached ones die old: the older
         # generations must not be left a hundred times as long.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
 
 
-def _share_one_arena() -> None:
+def share_one_arena() -> None:
     """Or each of glibc's arenas grows to the largest request it has served.
 
-    Python's threads allocate one at a time, so they need no more.
+    Python's threads allocate one at a time, so they need no more. Arenas
+    that exist stay in use: call this before any thread starts.
     """
     if 'MALLOC_ARENA_MAX' in os.environ:
         return

@@ -1,3 +1,4 @@
+import os
 import platform
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import ctypes, sys, threading
 from nova_saferaces.scheduler import memory
 
 if 'tuned' in sys.argv:
-    memory.tune()
+    memory.share_one_arena()
 all_allocated = threading.Barrier(5)
 
 def request():
@@ -25,10 +26,13 @@ ctypes.CDLL(None).malloc_stats()
 """
 
 
-def arenas(*args, **env):
+def arenas(*args, **settings):
+    env = dict(os.environ)
+    env.pop('MALLOC_ARENA_MAX', None)
+    env.pop('GLIBC_TUNABLES', None)
     done = subprocess.run(
         [sys.executable, '-c', WORKER, *args],
-        env=env,
+        env={**env, **settings},
         capture_output=True,
         text=True,
         check=True,
