@@ -1,6 +1,7 @@
 """Real Nova and placement in one process, with or without the plugin."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import json
@@ -50,10 +51,29 @@ def race(test_method):
     return test_method
 
 
-def _on_stock(test_method):
+def as_on_stock(test_method):
+    """Also run this test on stock Nova, where it must pass."""
+    test_method.passes_on_stock = True
+    return test_method
+
+
+class RaceShown(AssertionError):
+    """The assertion that names a test's race has failed."""
+
+
+def _failing_on_stock(test_method):
     @functools.wraps(test_method)
     def twin(self):
         self.assertRaises(AssertionError, test_method, self)
+
+    twin.is_stock = True
+    return twin
+
+
+def _passing_on_stock(test_method):
+    @functools.wraps(test_method)
+    def twin(self):
+        test_method(self)
 
     twin.is_stock = True
     return twin
@@ -72,7 +92,10 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         super().__init_subclass__(**kwargs)
         for name, method in list(vars(cls).items()):
             if getattr(method, 'is_race', False):
-                setattr(cls, f'{name}_fails_on_stock', _on_stock(method))
+                twin = _failing_on_stock(method)
+                setattr(cls, f'{name}_fails_on_stock', twin)
+            if getattr(method, 'passes_on_stock', False):
+                setattr(cls, f'{name}_on_stock', _passing_on_stock(method))
 
     def setUp(self):
         self.useFixture(cells.targeted_as_in_production())
@@ -164,6 +187,14 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         ):
             replacement = staticmethod(replacement)
         self.useFixture(fixtures.MockPatchObject(owner, name, replacement))
+
+    @contextlib.contextmanager
+    def unless(self, harm):
+        """Marks the assertions that fail if the race does this harm."""
+        try:
+            yield
+        except AssertionError as error:
+            raise RaceShown(f'{harm}: {error}') from error
 
     def meeting(self, parties):
         return self.useFixture(interleave.Meeting(parties))
