@@ -1,4 +1,4 @@
-"""Time stock Nova's scheduler and the protected one, in turn, over RPC.
+"""Time stock and protected Nova, in turn.
 
 Exits 0 if every target that was measured is met, 1 if one is missed, and 2
 if the run failed.
@@ -9,10 +9,12 @@ from __future__ import annotations
 import argparse
 import collections
 from collections.abc import Mapping, Sequence
+import itertools
 import pathlib
 import sys
 import traceback
 
+from lab.bench import crowd
 from lab.bench import plan
 from lab.bench import plot
 from lab.bench import report
@@ -75,28 +77,39 @@ def _run(
     measured: list[results.Result],
 ) -> None:
     for hosts, cases in options.work.items():
-        _progress(f'Starting a lab of {hosts:,} hosts')
-        with rig.running(options.dir, hosts) as bench:
-            for case, contenders in cases.items():
-                for result in _in_turns(bench, case, contenders):
-                    measured.append(result)
-                    _progress(' | '.join(report.cells(result)))
-                # At once, so that a run that fails keeps what it has.
-                _save(options.output, measured)
+        for through_api, names in itertools.groupby(
+            cases, lambda name: plan.CASES[name].through_api
+        ):
+            _progress(f'Starting a lab of {hosts:,} hosts')
+            with (
+                crowd.running(options.dir)
+                if through_api
+                else rig.running(options.dir, hosts)
+            ) as bench:
+                for name in names:
+                    for result in _in_turns(bench, name, cases[name]):
+                        measured.append(result)
+                        for row in report.rows(result):
+                            _progress(' | '.join(row))
+                    # At once, so that a run that fails keeps what it has.
+                    _save(options.output, measured)
 
 
 def _in_turns(
-    bench: rig.Rig, case: str, contenders: Mapping[str, int]
+    bench: rig.Rig | crowd.Crowd, case: str, contenders: Mapping[str, int]
 ) -> list[results.Result]:
     """Several turns each, since the speed of a shared machine drifts."""
     parts = collections.defaultdict(list)
     turns = min(plan.CASES[case].turns, *contenders.values())
+    order = list(contenders)
     for turn in range(turns):
-        for contender, rounds in contenders.items():
+        for contender in order:
             if not turn:
                 bench.prepare(case, contender)
-            part = bench.measure(case, contender, rounds // turns)
-            parts[contender].append(part)
+            rounds = contenders[contender] // turns
+            parts[contender].append(bench.measure(case, contender, rounds))
+        # Or a steady drift would favour the same contender in every turn.
+        order.reverse()
     return [results.joined(each) for each in parts.values()]
 
 

@@ -10,6 +10,10 @@ PROTECTED = 'protected'
 #: No scheduler: only the write to placement that each request must make.
 FLOOR = 'floor'
 
+#: A turn with streams has more rounds until they have made so many requests,
+#: or a fast contender's p99 would rest on too few.
+STREAMED_PER_TURN = 75
+
 
 class Case(NamedTuple):
     title: str
@@ -22,6 +26,10 @@ class Case(NamedTuple):
     beside_audit: bool = False
     #: Each round asks for other racks, so that in time it meets every host.
     roams: bool = False
+    #: Callers that ask for one server after another while a round lasts.
+    streams: int = 0
+    #: Real boots on a whole lab, and not only calls to a scheduler.
+    through_api: bool = False
     #: Each contender's rounds come in at most so many turns.
     turns: int = 1
 
@@ -31,6 +39,14 @@ CASES = {
     'new': Case('1 server, new shape', new_shapes=True, turns=4),
     'untracked': Case('1 server, tracking off', tracking=False),
     'multi': Case('100 servers', servers=100, turns=2),
+    'busy': Case('100 servers, busy cloud', servers=100, streams=3, turns=4),
+    'crowd': Case(
+        '200 boots into one group',
+        requests=200,
+        at_once=200,
+        through_api=True,
+        turns=2,
+    ),
     'burst': Case(
         '32 requests at once',
         requests=32,
@@ -49,10 +65,14 @@ CASES = {
 #: By number of hosts and case: the rounds for each contender. Tracking is
 #: turned off last, and the audit on.
 ROUNDS = {
-    14: {'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40}},
+    14: {
+        'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40},
+        'crowd': {PROTECTED: 2, STOCK: 2},
+    },
     100: {
         'seen': {STOCK: 20, PROTECTED: 40, FLOOR: 20},
         'new': {STOCK: 20, PROTECTED: 20},
+        'busy': {STOCK: 4, PROTECTED: 8},
     },
     1000: {
         'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},

@@ -8,12 +8,14 @@ import importlib.metadata
 import json
 import os
 import platform
+import statistics
 
 import psutil
 
 from lab.bench.plan import CASES
 from lab.bench.results import Result
 from lab.bench.results import Verdict
+from lab.bench.results import p99
 
 _HEADINGS = (
     'Hosts',
@@ -27,10 +29,28 @@ _HEADINGS = (
     'Worker MB',
     'SQL',
     'Placement calls',
+    'Refused',
 )
 
 
-def cells(result: Result) -> list[str]:
+def rows(result: Result) -> list[list[str]]:
+    """The result's own, and one for the single boots beside it, if any."""
+    times = result.streamed_ms
+    if not times:
+        return [_cells(result)]
+    streamed = [
+        f'{result.hosts:,}',
+        'The single boots beside it',
+        result.contender,
+        str(len(times)),
+        f'{statistics.median(times):,.0f}',
+        f'{p99(times):,.0f}',
+    ]
+    blanks = [''] * (len(_HEADINGS) - len(streamed))
+    return [_cells(result), streamed + blanks]
+
+
+def _cells(result: Result) -> list[str]:
     used = result.per_request
     own = ['', '', '']
     if result.worker_mb:
@@ -49,11 +69,12 @@ def cells(result: Result) -> list[str]:
         f'{result.throughput:,.2f}',
         *own,
         f'{used["placement_calls"]:,.1f}',
+        str(result.refused),
     ]
 
 
 def results_table(results: Iterable[Result]) -> str:
-    return _table(_HEADINGS, map(cells, results))
+    return _table(_HEADINGS, (row for r in results for row in rows(r)))
 
 
 def verdicts_table(verdicts: Iterable[Verdict]) -> str:

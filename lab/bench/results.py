@@ -14,6 +14,11 @@ from lab.bench.plan import PROTECTED
 from lab.bench.plan import STOCK
 
 
+def p99(times: Sequence[float]) -> float:
+    """By nearest rank: the slowest, of fewer than 100 requests."""
+    return sorted(times)[math.ceil(0.99 * len(times)) - 1]
+
+
 @dataclasses.dataclass
 class Result:
     hosts: int
@@ -27,6 +32,10 @@ class Result:
     per_request: dict[str, float]
     #: The largest worker's resident size after each round.
     worker_mb: list[float]
+    #: Of each single boot that a stream made meanwhile.
+    streamed_ms: list[float] = dataclasses.field(default_factory=list)
+    #: Requests that got no host, the streams' included.
+    refused: int = 0
 
     @property
     def p50(self) -> float:
@@ -34,9 +43,7 @@ class Result:
 
     @property
     def p99(self) -> float:
-        """By nearest rank: the slowest, of fewer than 100 requests."""
-        rank = math.ceil(0.99 * len(self.times_ms))
-        return sorted(self.times_ms)[rank - 1]
+        return p99(self.times_ms)
 
     @property
     def throughput(self) -> float:
@@ -59,6 +66,8 @@ def joined(parts: Sequence[Result]) -> Result:
         busy_ms=sum(part.busy_ms for part in parts),
         per_request=used,
         worker_mb=[size for part in parts for size in part.worker_mb],
+        streamed_ms=[time for part in parts for time in part.streamed_ms],
+        refused=sum(part.refused for part in parts),
     )
 
 
@@ -83,7 +92,9 @@ _SPEED_UPS = [
     (1000, 'untracked', 15),
     (1000, 'multi', 7),
     (1000, 'burst', 10),
+    (100, 'busy', 3),
     (14, 'seen', 1),
+    (14, 'crowd', 1),
 ]
 
 
@@ -98,8 +109,9 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
             gain = stock.p50 / ours.p50
             if CASES[case].at_once > 1:
                 gain = ours.throughput / stock.throughput
-            title = f'{CASES[case].title}, {hosts:,} hosts: gain over stock'
-            judged.append(Verdict(title, gain, bound))
+            title = f'{CASES[case].title}, {hosts:,} hosts'
+            judged.append(Verdict(f'{title}: gain over stock', gain, bound))
+            judged += _fairness_verdicts(title, stock, ours)
     for case, baseline, against, bound in (
         ('seen', (1000, 'seen', PROTECTED), '1,000 hosts', 2),
         ('huge', (10000, 'huge', FLOOR), 'the floor', 3),
@@ -112,6 +124,24 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
             judged.append(Verdict(title, ratio, bound, is_ceiling=True))
     soak = found.get((10000, 'memory', PROTECTED))
     return judged + (_memory_verdicts(soak) if soak else [])
+
+
+def _fairness_verdicts(
+    title: str, stock: Result, ours: Result
+) -> list[Verdict]:
+    """A gain must not come from delaying or refusing others."""
+    case = CASES[ours.case]
+    judged = []
+    if case.streams:
+        ratio = p99(ours.streamed_ms) / p99(stock.streamed_ms)
+        measure = f"{title}: single boots' p99 over stock's"
+        judged.append(Verdict(measure, ratio, 1, is_ceiling=True))
+    if case.streams or case.through_api:
+        measure = f'{title}: refused'
+        judged.append(
+            Verdict(measure, ours.refused, 0, is_ceiling=True, unit='')
+        )
+    return judged
 
 
 def _memory_verdicts(soak: Result) -> list[Verdict]:

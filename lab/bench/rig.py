@@ -8,9 +8,11 @@ import contextlib
 import functools
 import itertools
 import os
+import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from nova import exception
 from nova import objects
 
 from lab import nova_config
@@ -20,6 +22,7 @@ from lab.bench import fleet
 from lab.bench import meter
 from lab.bench import plan
 from lab.bench import pulse
+from lab.bench import streams
 from lab.bench import tracking
 from lab.bench.results import Result
 from lab.cloud import Lab
@@ -41,8 +44,20 @@ _DEFAULTS = {
 _USUAL_MB = 512
 _EXTRA_SPECS = {'hw_rng:allowed': 'True'}
 _WARM_UP = plan.Case('Warm-up', requests=2, at_once=2)
+_SINGLE = plan.Case('A single boot')
 # So many servers are deleted after each round, or they would fill the hosts.
-_CROWD = 100
+_MANY = 100
+
+
+class _Call(NamedTuple):
+    start: float
+    end: float
+    #: By server; empty if the request was refused.
+    hosts: dict[str, str]
+
+    @property
+    def ms(self) -> float:
+        return 1000 * (self.end - self.start)
 
 
 @contextlib.contextmanager
@@ -67,6 +82,7 @@ class Rig:
 
         self.lab = lab
         self.fleet: fleet.Fleet = closing(fleet.Fleet(lab))
+        self._fleet_lock = threading.Lock()
         self._schedulers = closing(scheduler_rpc.Schedulers(lab))
         self._fanouts = closing(tracking.Fanouts(lab, self.fleet))
         self._placement = lab.client('placement')
@@ -103,31 +119,42 @@ class Rig:
         case = plan.CASES[name]
         scheduler = SCHEDULERS.get(contender)
         send = self._sender(contender)
-        times: list[float] = []
-        busy, sizes = 0.0, []
+        result = Result(len(self.fleet.hosts), name, contender, [], 0, {}, [])
+        least_streamed = plan.STREAMED_PER_TURN if case.streams else 0
         before = self._meter.totals(scheduler)
-        for _ in range(rounds):
-            own, whole = self._round(case, send)
-            times += own
-            busy += whole
+        while rounds > 0 or len(result.streamed_ms) < least_streamed:
+            rounds -= 1
+            single = functools.partial(self._round, _SINGLE, send)
+            with streams.flowing(case.streams, single) as streamed:
+                own = self._round(case, send)
+            start = min(call.start for call in own)
+            end = max(call.end for call in own)
+            beside = [c for c in streamed if c.end > start and c.start < end]
+            result.times_ms += [call.ms for call in own]
+            result.busy_ms += 1000 * (end - start)
+            result.streamed_ms += [call.ms for call in beside]
+            result.refused += sum(not call.hosts for call in own + streamed)
             if scheduler:
-                sizes.append(self._meter.worker_mb(scheduler))
-            if case.requests * case.servers >= _CROWD:
+                result.worker_mb.append(self._meter.worker_mb(scheduler))
+            if case.requests * case.servers >= _MANY:
                 self.fleet.delete_guests()
         after = self._meter.totals(scheduler)
         if case.beside_audit and not auditing.is_running(self.lab):
             raise LabError('The audit ended before the measurement did.')
+        if result.refused and not case.streams:
+            raise LabError(f'The {contender} scheduler refused a request.')
         self.fleet.delete_guests()
-        used = {key: (after[key] - before[key]) / len(times) for key in after}
-        hosts = len(self.fleet.hosts)
-        return Result(hosts, name, contender, times, busy, used, sizes)
+        result.per_request = {
+            key: (after[key] - before[key]) / len(result.times_ms)
+            for key in after
+        }
+        return result
 
     def _round(
         self,
         case: plan.Case,
         send: Callable[[Request], list[str]],
-    ) -> tuple[list[float], float]:
-        """Each request's milliseconds, and those of the whole round."""
+    ) -> list[_Call]:
         size = next(self._unseen_mb) if case.new_shapes else _USUAL_MB
         requests = [
             scheduler_rpc.new_request(case.servers, size, _EXTRA_SPECS)
@@ -139,23 +166,25 @@ class Rig:
                 request.spec.requested_destination = objects.Destination()
                 request.spec.requested_destination.require_aggregates(racks)
         servers = [uuid for request in requests for uuid in request.servers]
-        self.fleet.expect(servers)
+        with self._fleet_lock:
+            self.fleet.expect(servers)
 
-        def timed(request: Request) -> tuple[float, float, list[str]]:
+        def timed(request: Request) -> _Call:
             start = time.perf_counter()
-            hosts = send(request)
-            return start, time.perf_counter(), hosts
+            hosts = dict(zip(request.servers, send(request)))
+            return _Call(start, time.perf_counter(), hosts)
 
         with futures.ThreadPoolExecutor(case.at_once) as pool:
-            starts, ends, answers = zip(*pool.map(timed, requests))
-        placed = dict(zip(servers, itertools.chain(*answers)))
-        if sorted(self.fleet.claims(servers)) != sorted(
-            (server, placed.get(server)) for server in servers
-        ):
-            raise LabError("The answers do not match placement's claims.")
-        self.fleet.build(placed, requests[0].spec.flavor)
-        times = [1000 * (end - start) for start, end in zip(starts, ends)]
-        return times, 1000 * (max(ends) - min(starts))
+            calls = list(pool.map(timed, requests))
+        placed = dict(pair for call in calls for pair in call.hosts.items())
+        if len(placed) != case.servers * sum(bool(c.hosts) for c in calls):
+            raise LabError('An answer leaves out some of the servers.')
+        with self._fleet_lock:
+            if sorted(self.fleet.claims(servers)) != sorted(placed.items()):
+                raise LabError("The answers do not match placement's claims.")
+            if placed:
+                self.fleet.build(placed, requests[0].spec.flavor)
+        return calls
 
     def _sender(self, contender: str) -> Callable[[Request], list[str]]:
         if contender == plan.FLOOR:
@@ -163,7 +192,10 @@ class Rig:
         return functools.partial(self._select, SCHEDULERS[contender])
 
     def _select(self, scheduler: str, request: Request) -> list[str]:
-        answer = self._schedulers.select(request, scheduler)
+        try:
+            answer = self._schedulers.select(request, scheduler)
+        except exception.NoValidHost:
+            return []
         return [selections[0].service_host for selections in answer]
 
     def _write_only(self, request: Request) -> list[str]:

@@ -11,9 +11,12 @@ USED = {'scheduler_cpu_ms': 40, 'sql_statements': 70, 'placement_calls': 4}
 
 def result(hosts, case, contender, *times, busy=None):
     size = [] if contender == plan.FLOOR else [140, 150]
-    return results.Result(
+    made = results.Result(
         hosts, case, contender, list(times), busy or sum(times), USED, size
     )
+    if plan.CASES[case].streams:
+        made.streamed_ms = [300] * 98 + [500, 9000]
+    return made
 
 
 def judged(*measured):
@@ -50,6 +53,26 @@ class Verdicts(testtools.TestCase):
             ),
         )
 
+    def test_a_busy_cloud_must_also_serve_its_single_boots(self):
+        stock = result(100, 'busy', plan.STOCK, 9000)
+        ours = result(100, 'busy', plan.PROTECTED, 3000)
+        self.assertEqual(
+            [(3, True), (1, True), (0, True)], judged(stock, ours)
+        )
+        ours.streamed_ms = [100] * 98 + [600, 600]
+        ours.refused = 1
+        self.assertEqual(
+            [(3, True), (1.2, False), (1, False)], judged(stock, ours)
+        )
+
+    def test_a_crowd_must_be_as_fast_as_on_stock_and_all_served(self):
+        stock = result(14, 'crowd', plan.STOCK, 10, 900, busy=900)
+        stock.refused = 1
+        ours = result(14, 'crowd', plan.PROTECTED, 1, 1000, busy=1000)
+        self.assertEqual([(0.9, False), (0, True)], judged(stock, ours))
+        ours.busy_ms, ours.refused = 900, 2
+        self.assertEqual([(1, True), (2, False)], judged(stock, ours))
+
     def test_the_largest_cloud_has_ceilings(self):
         self.assertEqual(
             [(2.5, False), (1.5, True)],
@@ -78,7 +101,7 @@ class Verdicts(testtools.TestCase):
             for case in cases
             for contender in cases[case]
         ]
-        self.assertEqual(11, len(results.verdicts(everything)))
+        self.assertEqual(16, len(results.verdicts(everything)))
 
 
 class Plan(testtools.TestCase):
@@ -105,6 +128,14 @@ class Report(testtools.TestCase):
         self.assertIn('| 600 | 600 | 1.67 | 40 | 150 | 70 | 4.0 |', ours)
         self.assertIn('| 30 | 30 | 33.33 |  |  |  | 4.0 |', floor)
 
+    def test_single_boots_have_a_row_of_their_own(self):
+        busy = result(100, 'busy', plan.STOCK, 9000)
+        busy.refused = 2
+        large, singles = report.rows(busy)
+        self.assertEqual(('9,000', '2'), (large[4], large[-1]))
+        self.assertEqual(['100', '300', '500'], singles[3:6])
+        self.assertEqual(len(large), len(singles))
+
     def test_a_miss_shows_in_the_table_and_in_json(self):
         verdicts = results.verdicts(self.MEASURED)
         self.assertIn(
@@ -126,3 +157,11 @@ class TurnsTest(testtools.TestCase):
 
         self.assertEqual((25, 40), (whole.p50, whole.throughput))
         self.assertEqual(50, whole.per_request['scheduler_cpu_ms'])
+
+    def test_single_boots_and_refusals_add_up(self):
+        turn = result(100, 'busy', plan.PROTECTED, 3000)
+        turn.refused = 1
+
+        whole = results.joined([turn, turn])
+
+        self.assertEqual((200, 2), (len(whole.streamed_ms), whole.refused))
