@@ -34,7 +34,8 @@ class AggregateTestCase(base.Cloud):
 
     def assert_members(self, hosts, aggregate):
         self.assertEqual(hosts, sorted(self.show(aggregate)['hosts']))
-        self.assertEqual(hosts, self.in_placement(aggregate))
+        with self.unless("placement's members differ from Nova's"):
+            self.assertEqual(hosts, self.in_placement(aggregate))
 
 
 class Serialised(AggregateTestCase):
@@ -47,7 +48,10 @@ class Serialised(AggregateTestCase):
             *(functools.partial(self.add, zone, 'host0') for zone in zones)
         )
 
-        self.assertEqual([200, 409], sorted(r.status_code for r in responses))
+        with self.unless('the host is in two zones'):
+            self.assertEqual(
+                [200, 409], sorted(r.status_code for r in responses)
+            )
         for zone, response in zip(zones, responses):
             self.assert_members(['host0'] if response.ok else [], zone)
             if not response.ok:
@@ -67,7 +71,8 @@ class Serialised(AggregateTestCase):
             lambda: self.change_aggregate(plain, set_metadata=metadata),
         )
 
-        self.assertEqual(1, sum(response.ok for response in responses))
+        with self.unless('the host is in two zones'):
+            self.assertEqual(1, sum(response.ok for response in responses))
 
     @base.race
     def test_an_aggregate_is_not_deleted_from_under_a_new_host(self):
@@ -85,9 +90,10 @@ class Serialised(AggregateTestCase):
         deleting.open()
         added = self.add(aggregate, 'host0')
 
-        self.assertEqual(
-            (True, 404), (delete.result(60).ok, added.status_code)
-        )
+        with self.unless('a host joins an aggregate that is being deleted'):
+            self.assertEqual(
+                (True, 404), (delete.result(60).ok, added.status_code)
+            )
 
     @base.race
     def test_a_remove_cannot_overtake_the_mirror_of_an_add(self):
@@ -200,7 +206,10 @@ class Mirror(AggregateTestCase):
         aggregate = self.make('a')
 
         self.add(aggregate, 'host0')
-        self.assertEqual(['host0', 'host0-b'], self.in_placement(aggregate))
+        with self.unless('a node is missing from placement'):
+            self.assertEqual(
+                ['host0', 'host0-b'], self.in_placement(aggregate)
+            )
         self.remove(aggregate, 'host0')
         self.assertEqual([], self.in_placement(aggregate))
 

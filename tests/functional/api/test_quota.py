@@ -33,9 +33,11 @@ class QuotaTestCase(base.Cloud):
         go.set()
 
         statuses = self.statuses()
-        self.assertEqual(
-            [202] * 10 + [403] * 10, sorted(r.status_code for r in responses)
-        )
+        with self.unless('boots beyond the quota are accepted'):
+            self.assertEqual(
+                [202] * 10 + [403] * 10,
+                sorted(r.status_code for r in responses),
+            )
         self.assertEqual({'ACTIVE': 10}, statuses)
         self.assert_ledger_matches_servers()
 
@@ -85,7 +87,8 @@ class Admission(QuotaTestCase):
         self.ask_to_boot(max_count=5)
         go.set()
 
-        self.assertEqual({'ACTIVE': 3}, self.statuses())
+        with self.unless('the range takes what an unbuilt server needs'):
+            self.assertEqual({'ACTIVE': 3}, self.statuses())
 
     def assert_last_slot_is_given_while_a_build_is_half_way(self):
         half_way = interleave.Gate()

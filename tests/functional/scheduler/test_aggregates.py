@@ -58,14 +58,16 @@ class Fanouts(base.Cloud):
     @base.race
     def test_hosts_added_at_once_are_all_schedulable(self):
         self.change_all_at_once('add_host', 'add_host')
-        self.assert_every_scheduler_offers(self.hosts)
+        with self.unless('a scheduler misses an added host'):
+            self.assert_every_scheduler_offers(self.hosts)
 
     @base.race
     def test_hosts_removed_at_once_are_all_gone(self):
         for host in self.hosts:
             self.change('add_host', host)
         self.change_all_at_once('remove_host', 'delete_host')
-        self.assert_every_scheduler_offers([])
+        with self.unless('a scheduler keeps a removed host'):
+            self.assert_every_scheduler_offers([])
 
     @base.race
     def test_keys_set_at_once_are_all_seen(self):
@@ -76,12 +78,14 @@ class Fanouts(base.Cloud):
         )
         self.deliver()
         both = self.needing(a='1', b='1')
-        self.assert_every_scheduler_offers(['host0'], both)
+        with self.unless('a scheduler misses a key'):
+            self.assert_every_scheduler_offers(['host0'], both)
 
     @base.race
     def test_a_lost_fanout_changes_nothing(self):
         self.change('add_host', 'host1')
-        self.assert_every_scheduler_offers(['host1'])
+        with self.unless('a scheduler misses an added host'):
+            self.assert_every_scheduler_offers(['host1'])
 
     @base.race
     def test_late_and_repeated_fanouts_change_nothing(self):
@@ -89,14 +93,16 @@ class Fanouts(base.Cloud):
         self.change('add_host', 'host1')
         first, second = self.sent
         self.deliver([second, first, first])
-        self.assert_every_scheduler_offers(['host0', 'host1'])
+        with self.unless('an old fanout undoes a newer one'):
+            self.assert_every_scheduler_offers(['host0', 'host1'])
 
     @base.race
     def test_changes_by_an_unprotected_api_within_one_second_are_seen(self):
         context = self.new_context()
         aggregate = objects.Aggregate.get_by_id(context, self.aggregate)
         aggregate.add_host('host0')
-        self.assert_every_scheduler_offers(['host0'])
+        with self.unless('a change with no fanout is missed'):
+            self.assert_every_scheduler_offers(['host0'])
         # The same number of rows, and on SQLite the same ids.
         aggregate.delete_host('host0')
         aggregate.add_host('host2')

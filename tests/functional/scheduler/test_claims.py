@@ -57,14 +57,20 @@ class Repeats(ClaimTestCase):
         first = self.outcome(self.spec(), uuids)
         self.set_service(first[0][0], status='disabled')
 
-        self.assert_claimed_once(
-            uuids, first, *self.in_turn(self.spec(), uuids)
-        )
+        repeats = self.in_turn(self.spec(), uuids)
+
+        with self.unless('a repeat chooses and claims anew'):
+            self.assert_claimed_once(uuids, first, *repeats)
 
     @base.race
     def test_when_the_first_took_the_last_slot(self):
         spec, uuids = self.spec(self.make_flavor(vcpus=10)), base.new_uuids(3)
-        self.assert_claimed_once(uuids, *self.in_turn(spec, uuids), vcpus=10)
+        first, repeat = self.in_turn(spec, uuids)
+
+        self.assertIsInstance(first, list)
+        with self.unless('the repeat is refused for its own claims'):
+            self.assertIsInstance(repeat, list)
+        self.assert_claimed_once(uuids, first, repeat, vcpus=10)
 
     @base.race
     def test_at_once_on_two_schedulers(self):
@@ -86,7 +92,8 @@ class Repeats(ClaimTestCase):
             )
         )
 
-        self.assert_claimed_once(uuids, *outcomes)
+        with self.unless('the two copies answer differently'):
+            self.assert_claimed_once(uuids, *outcomes)
 
     def test_after_a_stock_scheduler_answered(self):
         spec, uuids = self.spec(self.make_flavor(vcpus=10)), base.new_uuids(3)
@@ -125,7 +132,8 @@ class Repeats(ClaimTestCase):
 
         self.outcome(self.spec(), [server['id']])
 
-        self.assertEqual({}, self.ledger())
+        with self.unless('a deleted server holds a claim'):
+            self.assertEqual({}, self.ledger())
 
     def test_a_server_is_scheduled_anew_once_its_claim_is_gone(self):
         spec, uuids = self.spec(), base.new_uuids(1)
@@ -165,7 +173,8 @@ class Faults(ClaimTestCase):
     def test_a_lost_reply_is_read_back(self):
         self.wire.on(faults.is_claim, faults.once(faults.lose_reply))
         uuids = base.new_uuids(1)
-        self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
+        with self.unless('a claim that landed counts as failed'):
+            self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
 
     @base.race
     def test_an_outage_half_way_leaves_all_or_nothing(self):
@@ -176,7 +185,8 @@ class Faults(ClaimTestCase):
 
         self.wire.on(faults.is_claim, then_go_down)
         self.outcome(self.spec(), base.new_uuids(3))
-        self.assertIn(len(self.ledger()), (0, 3))
+        with self.unless('some of the claims stay'):
+            self.assertIn(len(self.ledger()), (0, 3))
 
     def test_a_request_that_does_not_fit_writes_nothing(self):
         spec = self.spec(self.make_flavor(vcpus=6))
@@ -188,7 +198,8 @@ class Faults(ClaimTestCase):
     def test_an_outage_has_its_own_reason(self):
         self.wire.on(faults.anything, faults.down)
         reason = self.reason(self.spec(), base.new_uuids(1))
-        self.assertIn('The placement service is unavailable.', reason)
+        with self.unless('the reason hides the outage'):
+            self.assertIn('The placement service is unavailable.', reason)
 
     def test_a_lease_timeout_has_its_own_reason(self):
         uuids = base.new_uuids(1)
@@ -207,7 +218,8 @@ class Faults(ClaimTestCase):
                     uuid=uuids[1], project_id=1, user_id=1, generation=0
                 )
             )
-        self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
+        with self.unless('the empty consumer blocks the claim'):
+            self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
 
     def test_endless_conflicts_end_in_a_refusal(self):
         self.options(claim_attempts=2)

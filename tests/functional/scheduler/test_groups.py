@@ -69,7 +69,8 @@ class ParallelBoots(GroupTestCase):
     @base.race
     def test_anti_affinity_fills_every_host_and_refuses_the_rest(self):
         group = self.make_group('anti-affinity')
-        self.assertEqual([1, 1, 1], self.boot_in_parallel(5, group))
+        with self.unless('members share a host'):
+            self.assertEqual([1, 1, 1], self.boot_in_parallel(5, group))
         self.assertEqual({'ACTIVE': 3, 'ERROR': 2}, self.statuses())
         self.assertEqual(3, len(self.arrivals))
         self.assert_ledger_matches_servers()
@@ -77,7 +78,8 @@ class ParallelBoots(GroupTestCase):
     @base.race
     def test_max_server_per_host(self):
         group = self.make_group('anti-affinity', max_server_per_host=2)
-        self.assertEqual([2, 2, 2], self.boot_in_parallel(7, group))
+        with self.unless('a host gets too many members'):
+            self.assertEqual([2, 2, 2], self.boot_in_parallel(7, group))
 
     @base.race
     def test_affinity_uses_one_host(self):
@@ -94,12 +96,14 @@ class ParallelBoots(GroupTestCase):
             prefer_another_host_each_time,
         )
         group = self.make_group('affinity')
-        self.assertEqual([4], self.boot_in_parallel(4, group))
+        with self.unless('members are on several hosts'):
+            self.assertEqual([4], self.boot_in_parallel(4, group))
 
     @base.race
     def test_soft_anti_affinity_spreads(self):
         group = self.make_group('soft-anti-affinity')
-        self.assertEqual([2, 2, 2], self.boot_in_parallel(6, group))
+        with self.unless('members crowd on one host'):
+            self.assertEqual([2, 2, 2], self.boot_in_parallel(6, group))
 
     def test_soft_affinity_packs_though_the_weighers_spread(self):
         self.flags(ram_weight_multiplier=1, group='filter_scheduler')
@@ -135,7 +139,8 @@ class AcrossCells(GroupTestCase):
     @base.race
     def test_anti_affinity(self):
         group = self.make_group('anti-affinity')
-        self.assertEqual([1, 1], self.boot_in_parallel(3, group))
+        with self.unless('members share a host'):
+            self.assertEqual([1, 1], self.boot_in_parallel(3, group))
 
     def test_affinity_is_refused_while_a_members_cell_is_down(self):
         group = self.make_group('affinity')
@@ -170,7 +175,8 @@ class Counting(GroupTestCase):
         self.boot(hints=self.group)
         slow.open()
 
-        self.assertEqual({'ACTIVE': 1, 'ERROR': 1}, self.statuses())
+        with self.unless('members share a host'):
+            self.assertEqual({'ACTIVE': 1, 'ERROR': 1}, self.statuses())
 
     @base.race
     def test_a_forced_member_overrides_and_counts_while_only_claimed(self):
@@ -183,7 +189,8 @@ class Counting(GroupTestCase):
         self.until(lambda: len(self.arrivals) + self.count_failed() == 3)
         go.set()
 
-        self.assertEqual({'host0': 2, 'host1': 1}, self.servers_by_host())
+        with self.unless('a member joins one that is only claimed'):
+            self.assertEqual({'host0': 2, 'host1': 1}, self.servers_by_host())
 
     def test_a_member_claimed_by_a_stock_scheduler(self):
         self.set_service('host1', status='disabled')
@@ -300,7 +307,8 @@ class Moves(GroupTestCase):
         self.wire.on(faults.is_search, self.meeting(len(works)).after)
         interleave.at_once(*works)
         hosts = [server[HOST] for server in self.all_settled()]
-        self.assertEqual(1, hosts.count('host2'))
+        with self.unless('several members get the free host'):
+            self.assertEqual(1, hosts.count('host2'))
 
     def acting(self, number, action, arguments=None):
         return lambda: self.act(self.members[number], action, arguments)

@@ -2,6 +2,7 @@
 
 import json
 
+from nova import exception
 from nova import objects
 from nova.scheduler import manager as stock_manager
 
@@ -45,8 +46,9 @@ class Providers(base.Cloud):
         spec, uuids = self.device_spec(), base.new_uuids(2)
         try:
             answer = self.select(spec, uuids)
-        except Exception as error:
-            self.fail(str(error))
+        except exception.NoValidHost as error:
+            with self.unless('the request is refused with a device free'):
+                self.fail(str(error))
 
         self.assertCountEqual([[d] for d in devices], self.mapped(answer))
         self.assertEqual(answer, self.select(spec, uuids))
