@@ -146,6 +146,15 @@ SETTINGS = [
         help='Seconds to wait for a lease. The API then answers 503, and the '
         'scheduler NoValidHost.',
     ),
+    cfg.IntOpt(
+        'lease_waiters',
+        default=4,
+        min=1,
+        help='How many threads of a process may wait for a lease that one '
+        'holder has kept for three seconds; the API answers 503 to further '
+        "ones. Also how many may wait for a server group's lease at all; "
+        'further ones go on without it.',
+    ),
     cfg.FloatOpt(
         'placement_timeout',
         default=30,

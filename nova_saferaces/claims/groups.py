@@ -60,7 +60,9 @@ def _wait_for_turn(
             if not is_hard(group):
                 return []  # A preference is no reason to refuse a server.
             # A long queue is no fault, as long as it moves.
-            is_stuck = leases.held_for(name) >= CONF.saferaces.lease_wait
+            is_stuck = (
+                leases.held_for(name) or 0
+            ) >= CONF.saferaces.lease_wait
             if is_stuck or time.monotonic() > deadline:
                 raise
 

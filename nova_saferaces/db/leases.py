@@ -32,6 +32,8 @@ LOG = logging.getLogger(__name__)
 
 _FIRST_POLL = 0.005
 _SLOWEST_POLL = 0.2
+# A holder that keeps a lease this long may have stalled.
+_STALL = 3
 
 _NAME, _OWNER = sa.bindparam('our_name'), sa.bindparam('our_owner')
 _OURS = sa.and_(LEASES.c.name == _NAME, LEASES.c.owner == _OWNER)
@@ -54,10 +56,15 @@ _TAKE_OVER = (
 _RENEW = LEASES.update().where(_OURS).values(expires_at=_EXPIRY)
 _TOUCH = LEASES.update().where(_OURS).values(checks=LEASES.c.checks + 1)
 _RELEASE = LEASES.delete().where(_OURS)
+_HAS_EXPIRED = LEASES.c.expires_at <= engine.Now()
+_REVOKE = LEASES.delete().where(LEASES.c.name == _NAME, _HAS_EXPIRED)
+_HELD_FOR = sa.select(engine.Now() - LEASES.c.acquired_at).where(
+    LEASES.c.name == _NAME, ~_HAS_EXPIRED
+)
 
 
 class Timeout(Exception):
-    """Someone else held the lease for the whole wait."""
+    """Someone else held the lease for as long as we could wait."""
 
 
 class Lost(Exception):
@@ -71,7 +78,8 @@ class Lease:
         self.name = name
         self.owner = f'{CONF.host[:200]}:{os.getpid()}:{uuid.uuid4().hex}'
         self._note = note
-        self._term = engine.milliseconds(term or CONF.saferaces.lease_term)
+        self.term = term or CONF.saferaces.lease_term
+        self._term = engine.milliseconds(self.term)
         self._ours = {'our_name': name, 'our_owner': self.owner}
 
     def try_acquire(self) -> bool:
@@ -106,13 +114,22 @@ class Lease:
 
 @contextlib.contextmanager
 def hold(
-    name: str, wait: float | None = None, note: str | None = None
+    name: str,
+    wait: float | None = None,
+    note: str | None = None,
+    term: float | None = None,
+    is_optional: bool = False,
 ) -> Iterator[Lease]:
-    """Take a lease and renew it for the length of the block."""
-    lease = Lease(name, note)
+    """Take a lease and renew it for the length of the block.
+
+    Only `lease_waiters` threads of a process wait for a stalled holder, or
+    for any holder if the lease `is_optional`. The others get Timeout.
+    """
+    lease = Lease(name, note, term)
+    wait = CONF.saferaces.lease_wait if wait is None else wait
     began = time.monotonic()
     try:
-        _acquire(lease, CONF.saferaces.lease_wait if wait is None else wait)
+        _acquire(lease, began + wait, is_optional)
     finally:
         metrics.lease_waited(name, time.monotonic() - began)
     done = threading.Event()
@@ -137,25 +154,25 @@ def live(prefix: str) -> dict[str, str | None]:
 
 def survivors(prefix: str) -> list[str | None]:
     """The notes of such leases. An expired one is taken from its holder."""
-    expired = LEASES.c.expires_at <= engine.Now()
-    query = sa.select(LEASES.c.name, LEASES.c.note, expired).where(
+    query = sa.select(LEASES.c.name, LEASES.c.note, _HAS_EXPIRED).where(
         LEASES.c.name.startswith(prefix, autoescape=True)
     )
     return [
         note
         for name, note, has_expired in engine.rows(query)
-        if not has_expired
-        or not engine.change(
-            LEASES.delete().where(LEASES.c.name == name, expired)
-        )
+        if not (has_expired and revoke_if_expired(name))
     ]
 
 
-def held_for(name: str) -> float:
-    """Seconds since the present holder, if any, took the lease."""
-    query = sa.select(engine.Now() - LEASES.c.acquired_at)
-    rows = engine.rows(query.where(LEASES.c.name == name))
-    return rows[0][0] / 1000 if rows else 0
+def held_for(name: str) -> float | None:
+    """Seconds since its holder took the lease; None if it is free."""
+    rows = engine.rows(_HELD_FOR, our_name=name)
+    return rows[0][0] / 1000 if rows else None
+
+
+def revoke_if_expired(name: str) -> bool:
+    """Make sure that a holder who let the lease run out cannot go on."""
+    return bool(engine.change(_REVOKE, our_name=name))
 
 
 def purge(older_than: float) -> None:
@@ -176,6 +193,8 @@ class _Queue:
 
     def __init__(self) -> None:
         self.head = threading.Lock()
+        self.places = threading.Semaphore(CONF.saferaces.lease_waiters)
+        self.is_stalled = False
 
 
 _queues: weakref.WeakValueDictionary[str, _Queue] = (
@@ -183,36 +202,39 @@ _queues: weakref.WeakValueDictionary[str, _Queue] = (
 )
 
 
-def _acquire(lease: Lease, wait: float) -> None:
-    deadline = time.monotonic() + wait
+def _acquire(lease: Lease, deadline: float, is_optional: bool) -> None:
     # Two queues made at once for one name would only mean two pollers.
     queue = _queues.setdefault(lease.name, _Queue())
-    if not queue.head.acquire(timeout=wait):
-        raise Timeout(lease.name)
-    try:
-        delay = _FIRST_POLL
-        while not lease.try_acquire():
-            while True:
-                remaining = deadline - time.monotonic()
-                if remaining <= 0:
-                    raise Timeout(lease.name)
-                time.sleep(min(remaining, delay * random.uniform(0.5, 1)))
-                delay = min(delay * 1.3, _SLOWEST_POLL)
-                if not _is_taken(lease.name):
-                    break
-    finally:
-        queue.head.release()
+    has_place = queue.places.acquire(blocking=False)
+    while not has_place:
+        if is_optional or queue.is_stalled or time.monotonic() > deadline:
+            raise Timeout(lease.name)
+        has_place = queue.places.acquire(timeout=_SLOWEST_POLL)
+    with contextlib.ExitStack() as stack:
+        stack.callback(queue.places.release)
+        if not queue.head.acquire(timeout=max(0, deadline - time.monotonic())):
+            raise Timeout(lease.name)
+        stack.callback(queue.head.release)
+        _poll(lease, deadline, queue)
 
 
-def _is_taken(name: str) -> bool:
-    query = sa.select(LEASES.c.name).where(
-        LEASES.c.name == name, LEASES.c.expires_at > engine.Now()
-    )
-    return bool(engine.rows(query))
+def _poll(lease: Lease, deadline: float, queue: _Queue) -> None:
+    delay = _FIRST_POLL
+    while not lease.try_acquire():
+        held: float | None = 0
+        while held is not None:
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                raise Timeout(lease.name)
+            time.sleep(min(remaining, delay * random.uniform(0.5, 1)))
+            delay = min(delay * 1.3, _SLOWEST_POLL)
+            held = held_for(lease.name)
+            queue.is_stalled = (held or 0) > _STALL
+    queue.is_stalled = False
 
 
 def _keep(lease: Lease, done: threading.Event) -> None:
-    term = CONF.saferaces.lease_term
+    term = lease.term
     last_renewal = time.monotonic() + CONF.saferaces.lease_max_hold - term
     while not done.wait(term / 3):
         if time.monotonic() > last_renewal:

@@ -99,6 +99,25 @@ class Leases(DatabaseTestCase):
             self.assertRaises(leases.Timeout, self.take, 'x')
             self.assertTrue(self.take('y'))
 
+    def test_few_threads_wait_for_a_stalled_holder(self):
+        self.flags(lease_waiters=2, group='saferaces')
+        turned_away = threading.Semaphore(0)
+
+        def wait():
+            try:
+                return self.take('stalled', wait=600)
+            except leases.Timeout:
+                turned_away.release()
+                return False
+
+        with leases.hold('stalled'):
+            engine.change(tables.LEASES.update().values(acquired_at=0))
+            waiters = [interleave.start(wait) for _ in range(6)]
+            for _ in range(4):
+                self.assertTrue(turned_away.acquire(timeout=60))
+
+        self.assertEqual(2, sum(each.result(60) for each in waiters))
+
     def test_a_dead_holder_frees_it_within_the_term(self):
         self.flags(lease_term=0.2, group='saferaces')
         dead = leases.Lease('x')
