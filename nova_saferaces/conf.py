@@ -156,6 +156,15 @@ SETTINGS = [
         'further ones go on without it.',
     ),
     cfg.FloatOpt(
+        'database_wait',
+        default=60,
+        min=0,
+        max=3600,
+        help='Seconds for which conductors and schedulers wait for a '
+        'database that is unreachable or read-only, before they fail '
+        'requests. The API and the commands wait 10 at most.',
+    ),
+    cfg.FloatOpt(
         'placement_timeout',
         default=30,
         min=0.1,

@@ -8,6 +8,7 @@ from typing import Any
 import fixtures
 from oslo_config import cfg
 
+from nova_saferaces import cleanups
 from nova_saferaces import conf
 from nova_saferaces import plugin
 
@@ -23,6 +24,7 @@ class SafeRacesFixture(fixtures.Fixture):
         importlib.import_module('nova.api.openstack.wsgi_app')
         conf.register(cfg.CONF)
         plugin.install(self._patch)
+        self.addCleanup(cleanups.forget)
 
     def _patch(self, owner: Any, name: str, value: Any) -> None:
         self.addCleanup(setattr, owner, name, getattr(owner, name))

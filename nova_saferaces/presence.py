@@ -24,6 +24,8 @@ class Announcement:
 
     def renew(self) -> None:
         if not self._lease.renew():
+            # A new owner, since the release of a failed try may still come.
+            self._lease = leases.Lease(self._lease.name, term=_TERM)
             self._lease.try_acquire()
 
     def withdraw(self) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
 from oslo_config import cfg
 from oslo_log import log as logging
 
+from nova_saferaces import causes
+from nova_saferaces import cleanups
 from nova_saferaces import conf
 from nova_saferaces import mirror
 from nova_saferaces import placement
@@ -17,6 +20,7 @@ from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
 CONF = cfg.CONF
@@ -55,18 +59,25 @@ class TicksQuietly:
 
 def run(context: Any) -> None:
     """Sweep once, unless another worker is at it."""
-    schema.ensure()
+    cleanups.retry()
     try:
-        with leases.hold('sweep', wait=0), servers.in_background():
-            for step in (_release_dead, mirror.finish_interrupted):
-                try:
-                    step(context)
-                except (placement.Unavailable, leases.Lost) as error:
-                    LOG.warning('The sweep will try again: %r', error)
-                except leases.Timeout:
-                    continue
-    except leases.Timeout:
-        return
+        with outages.not_waiting(), servers.in_background():
+            schema.ensure()
+            with contextlib.suppress(leases.Timeout):
+                with leases.hold('sweep', wait=0):
+                    _run_steps(context)
+    except outages.ERRORS as error:
+        LOG.warning('The sweep will try again: %s', causes.describe(error))
+
+
+def _run_steps(context: Any) -> None:
+    for step in (_release_dead, mirror.finish_interrupted):
+        try:
+            step(context)
+        except (placement.Unavailable, leases.Lost) as error:
+            LOG.warning('The sweep will try again: %r', error)
+        except leases.Timeout:
+            continue
 
 
 def _release_dead(context: Any) -> None:

@@ -15,6 +15,7 @@ from nova_saferaces.conductor import dispatch
 from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import reschedules
 from nova_saferaces.conductor import resend
+from nova_saferaces.db import outages
 
 
 class ComputeTaskManager(builds.Builds, reschedules.Reschedules, moves.Moves):
@@ -42,6 +43,7 @@ class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
         super().pre_start_hook(*args, **kwargs)
         roster.answer_pings(self)
         metrics.start('conductor')
+        outages.be_patient()
 
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
     def _sweep(self, context: Any) -> None:

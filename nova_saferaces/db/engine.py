@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from nova.db.api import api as api_db
 from oslo_config import cfg
-from oslo_db import api as oslo_db_api
 from oslo_db.sqlalchemy import enginefacade
 import sqlalchemy as sa
 from sqlalchemy.ext import compiler
 
+from nova_saferaces.db import outages
 from nova_saferaces.db import pooled
 
 T = TypeVar('T')
@@ -21,16 +21,6 @@ T = TypeVar('T')
 _CHUNK = 900
 
 _together = threading.local()
-
-# About ten seconds in all: enough for a Galera conflict or a failover.
-_retry = oslo_db_api.wrap_db_retry(
-    retry_on_deadlock=True,
-    retry_on_disconnect=True,
-    max_retries=10,
-    retry_interval=0.02,
-    max_retry_interval=4,
-    jitter=True,
-)
 
 
 @enginefacade.transaction_context_provider
@@ -64,19 +54,24 @@ def read_together(reads: Callable[[], T]) -> T:
     return _read(work)
 
 
-@_retry
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
-    database = api_db.get_engine()
-    with pooled.seat(database.pool), database.connect() as conn:
-        return work(conn)
+    def attempt() -> T:
+        database = api_db.get_engine()
+        with pooled.seat(database.pool), database.connect() as conn:
+            return work(conn)
+
+    return outages.ride_out(attempt)
 
 
-@_retry
 def write(work: Callable[[sa.engine.Connection], T]) -> T:
     """Run `work` in a transaction. It must be safe to run twice."""
-    transaction = api_db.context_manager.writer.connection.using(_Scope())
-    with pooled.seat(api_db.get_engine().pool), transaction as conn:
-        return work(conn)
+
+    def attempt() -> T:
+        transaction = api_db.context_manager.writer.connection.using(_Scope())
+        with pooled.seat(api_db.get_engine().pool), transaction as conn:
+            return work(conn)
+
+    return outages.ride_out(attempt, 'write')
 
 
 def rows(query: Any, **values: Any) -> list[Any]:

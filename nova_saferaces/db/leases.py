@@ -23,8 +23,10 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 import sqlalchemy as sa
 
+from nova_saferaces import cleanups
 from nova_saferaces import metrics
 from nova_saferaces.db import engine
+from nova_saferaces.db import outages
 from nova_saferaces.db.tables import LEASES
 
 CONF = cfg.CONF
@@ -85,10 +87,14 @@ class Lease:
     def try_acquire(self) -> bool:
         values = {**self._ours, 'term': self._term, 'our_note': self._note}
         try:
-            engine.change(_CREATE, **values)
-            return True
-        except db_exc.DBDuplicateEntry:
-            return bool(engine.change(_TAKE_OVER, **values))
+            try:
+                engine.change(_CREATE, **values)
+                return True
+            except db_exc.DBDuplicateEntry:
+                return bool(engine.change(_TAKE_OVER, **values))
+        except outages.ERRORS:
+            self.release()  # The commit may have landed.
+            raise
 
     def renew(self) -> bool:
         return bool(engine.change(_RENEW, term=self._term, **self._ours))
@@ -106,10 +112,10 @@ class Lease:
             raise Lost(self.name)
 
     def release(self) -> None:
-        try:
-            engine.change(_RELEASE, **self._ours)
-        except Exception as error:
-            LOG.warning('Lease %s is left to expire: %s', self.name, error)
+        cleanups.run(
+            f'release lease {self.name}',
+            lambda: engine.change(_RELEASE, **self._ours),
+        )
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from nova_saferaces import metrics
 from nova_saferaces import roster
 from nova_saferaces import sweep
 from nova_saferaces.audit import periodic
+from nova_saferaces.db import outages
 from nova_saferaces.scheduler import topic
 
 
@@ -99,6 +100,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         self.host_manager.start()
         roster.answer_pings(self)
         metrics.start('scheduler')
+        outages.be_patient()
 
     def post_start_hook(self) -> None:
         super().post_start_hook()

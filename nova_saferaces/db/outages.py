@@ -1,0 +1,112 @@
+"""Waits for a database that is failing over, restarting or read-only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+import contextlib
+import threading
+import time
+from typing import TypeVar
+
+from oslo_config import cfg
+from oslo_db import exception as db_exc
+import sqlalchemy as sa
+import tenacity
+
+CONF = cfg.CONF
+
+T = TypeVar('T')
+
+#: What a statement can raise. oslo.db lets some of SQLAlchemy's through.
+ERRORS = (db_exc.DBError, sa.exc.SQLAlchemyError)
+#: What a user is told.
+MESSAGE = 'The database is unavailable.'
+
+# MySQL's codes for passing faults that oslo.db has no exception for.
+_PASSING = (
+    1020,  # The row changed under the transaction.
+    1040,  # Too many connections.
+    1047,  # The Galera node is not ready.
+    1053,  # The server is shutting down.
+    1180,  # The commit failed.
+    1290,  # The server is read-only.
+    1792,  # The transaction is read-only.
+    1836,  # The storage engine is read-only.
+    1927,  # The connection was killed.
+)
+# PostgreSQL's: read-only, shutting down, starting up.
+_PASSING_STATES = ('25006', '57P01', '57P03')
+
+# Even a caller that cannot wait gets past a deadlock or a stale connection.
+_LEAST_ATTEMPTS = 3
+# The most that the API and commands wait, since someone waits for them.
+_BRIEF = 10
+_PAUSE = tenacity.wait_random_exponential(multiplier=0.02, max=2)
+
+_is_patient = False
+_this_thread = threading.local()
+# When this process's reads and its writes first and last failed.
+_failing: dict[str, tuple[float, float]] = {}
+
+
+def be_patient() -> None:
+    """For a service that works on requests that were already accepted."""
+    global _is_patient
+    _is_patient = True
+
+
+@contextlib.contextmanager
+def not_waiting() -> Iterator[None]:
+    """For work that can be done later, or done without."""
+    before = getattr(_this_thread, 'is_hurried', False)
+    _this_thread.is_hurried = True
+    try:
+        yield
+    finally:
+        _this_thread.is_hurried = before
+
+
+def ride_out(work: Callable[[], T], kind: str = 'read') -> T:
+    """Repeat a 'read' or 'write' until the database takes it.
+
+    The wait counts from when the process first saw the outage, so the later
+    steps of a request do not each wait again.
+    """
+    try:
+        result = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_passing),
+            stop=lambda state: _has_lasted(state, kind),
+            wait=_PAUSE,
+            reraise=True,
+        )(work)
+    except sa.exc.DBAPIError as error:
+        if _is_passing(error):
+            raise db_exc.DBConnectionError(error) from error
+        raise
+    _failing.pop(kind, None)
+    return result
+
+
+def _is_passing(error: BaseException) -> bool:
+    if isinstance(error, (db_exc.DBConnectionError, db_exc.DBDeadlock)):
+        return True
+    cause = getattr(getattr(error, 'inner_exception', error), 'orig', None)
+    code = next(iter(getattr(cause, 'args', ())), None)
+    return code in _PASSING or getattr(cause, 'pgcode', '') in _PASSING_STATES
+
+
+def _has_lasted(state: tenacity.RetryCallState, kind: str) -> bool:
+    now = time.monotonic()
+    first, last = _failing.get(kind, (now, now))
+    if now - last > _BRIEF:
+        first = now  # That was another outage.
+    _failing[kind] = (first, now)
+    lasted = now - min(first, state.start_time)
+    return state.attempt_number >= _LEAST_ATTEMPTS and lasted >= _patience()
+
+
+def _patience() -> float:
+    if getattr(_this_thread, 'is_hurried', False):
+        return 0
+    wait: float = CONF.saferaces.database_wait
+    return wait if _is_patient else min(wait, _BRIEF)
