@@ -46,7 +46,7 @@ _BUSY = sa.text(
 
 
 def race(test_method):
-    """Also run this test on stock Nova, where an assertion must fail."""
+    """Also run this test on stock Nova, where it must fail in `unless`."""
     test_method.is_race = True
     return test_method
 
@@ -57,6 +57,12 @@ def as_on_stock(test_method):
     return test_method
 
 
+def only_on_stock(test_method):
+    """Run this test without the plugin, whose tables then do not exist."""
+    test_method.is_stock = True
+    return test_method
+
+
 class RaceShown(AssertionError):
     """The assertion that names a test's race has failed."""
 
@@ -64,10 +70,9 @@ class RaceShown(AssertionError):
 def _failing_on_stock(test_method):
     @functools.wraps(test_method)
     def twin(self):
-        self.assertRaises(AssertionError, test_method, self)
+        self.assertRaises(RaceShown, test_method, self)
 
-    twin.is_stock = True
-    return twin
+    return only_on_stock(twin)
 
 
 def _passing_on_stock(test_method):
@@ -75,8 +80,7 @@ def _passing_on_stock(test_method):
     def twin(self):
         test_method(self)
 
-    twin.is_stock = True
-    return twin
+    return only_on_stock(twin)
 
 
 class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):

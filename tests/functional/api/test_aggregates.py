@@ -184,19 +184,27 @@ class Mirror(AggregateTestCase):
 
         self.assert_members(['host0'], aggregate)
 
-    @base.race
-    def test_a_remove_whose_reply_is_lost_leaves_both_in_agreement(self):
+    def assert_agreement_after_a_remove_that_meets(self, fault):
         aggregate = self.make('a')
         self.add(aggregate, 'host0')
-        self.wire.on(
-            lambda method, url: method == 'put', faults.once(faults.lose_reply)
-        )
+        self.wire.on(lambda method, url: method == 'put', fault)
         response = self.remove(aggregate, 'host0')
+        self.wire.heal()
 
         self.sweep()
 
-        self.assert_members(['host0'], aggregate)
-        self.assertEqual(503, response.status_code)
+        self.assertIn(response.status_code, (200, 503))
+        self.assert_members([] if response.ok else ['host0'], aggregate)
+
+    @base.race
+    def test_a_remove_whose_write_is_lost_leaves_both_in_agreement(self):
+        self.assert_agreement_after_a_remove_that_meets(faults.down)
+
+    @base.as_on_stock
+    def test_a_remove_whose_reply_is_lost_leaves_both_in_agreement(self):
+        self.assert_agreement_after_a_remove_that_meets(
+            faults.once(faults.lose_reply)
+        )
 
     @base.race
     def test_every_node_of_a_host_is_mirrored(self):

@@ -19,12 +19,6 @@ from tests.functional import base
 FLAVOR = {'VCPU': 1, 'MEMORY_MB': 64, 'DISK_GB': 1}
 
 
-def on_stock(test_method):
-    """Run it without the plugin, whose tables then do not exist."""
-    test_method.is_stock = True
-    return test_method
-
-
 def is_write(method, url):
     return method != 'get'
 

@@ -6,6 +6,7 @@ from tests.functional import faults
 from tests.functional.audit import base
 from tests.functional.base import HOST
 from tests.functional.base import new_uuids
+from tests.functional.base import only_on_stock
 
 
 class Aggregates(base.Audited):
@@ -51,7 +52,7 @@ class Aggregates(base.Audited):
         )
         self._start_compute('twins')
 
-    @base.on_stock
+    @only_on_stock
     def test_placement_is_brought_in_line_both_ways(self):
         self.start_host_of_two_nodes()
         pool = self.aggregate('pool', 'host0', 'twins')['uuid']
@@ -91,7 +92,7 @@ class Aggregates(base.Audited):
         self.sql("UPDATE compute_nodes SET hypervisor_type = 'ironic'")
         self.assertEqual(['manual'] * 3, list(self.repair().values()))
 
-    @base.on_stock
+    @only_on_stock
     def test_a_change_through_a_stock_api_wins(self):
         pool = self.aggregate('pool', 'host0')
         self.put_in('host0')

@@ -16,12 +16,13 @@ from tests.functional.audit import base
 from tests.functional.audit.base import FLAVOR
 from tests.functional.base import HOST
 from tests.functional.base import new_uuids
+from tests.functional.base import only_on_stock
 
 TWICE = {name: 2 * amount for name, amount in FLAVOR.items()}
 
 
 class Damage(base.Audited):
-    @base.on_stock
+    @only_on_stock
     def test_each_kind_is_found_mended_and_restored(self):
         self.ask_to_boot(count=8, availability_zone='nova:host0')
         servers = self.all_settled()
@@ -192,7 +193,7 @@ class Damage(base.Audited):
 
 
 class Interference(base.Audited):
-    @base.on_stock
+    @only_on_stock
     def test_a_claim_made_since_the_proof_voids_the_write(self):
         server = self.boot_on('host0')
         self.act(server, 'shelve')

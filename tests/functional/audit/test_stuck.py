@@ -3,6 +3,7 @@ from nova.tests import fixtures as nova_fixtures
 from tests.functional import interleave
 from tests.functional.audit import base
 from tests.functional.audit.base import FLAVOR
+from tests.functional.base import only_on_stock
 
 
 class Stuck(base.Audited):
@@ -19,7 +20,7 @@ class Stuck(base.Audited):
         gate.wait_until_reached()
         return server, gate
 
-    @base.on_stock
+    @only_on_stock
     def test_only_named_operations_are_ended_and_undo_brings_them_back(self):
         resizing, living = self.boot_on('host0'), self.boot_on('host0')
         rpc = self.tasks.compute_rpcapi

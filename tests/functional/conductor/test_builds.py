@@ -39,28 +39,42 @@ class Dispatch(base.Cloud):
         self.ask_to_boot(**kwargs)
         self.until(lambda: ended)
 
-    def assert_only_the_first_was_built(self):
-        servers = sorted(self.api.get_servers(), key=lambda s: s['name'])
-        with self.unless('a server stays in BUILD'):
-            self.assertEqual(['ERROR'] * 2, [s['status'] for s in servers[1:]])
-        self.assertEqual('ACTIVE', self.settled(servers[0])['status'])
-        self.assertEqual([servers[0]['id']], list(self.ledger()))
+    def servers_in_order(self):
+        return sorted(self.api.get_servers(), key=lambda s: s['name'])
+
+    def assert_the_others_failed(self):
+        _, *others = self.servers_in_order()
+        self.assertEqual(['ERROR'] * 2, [s['status'] for s in others])
+
+    def assert_the_first_was_built(self):
+        first = self.servers_in_order()[0]
+        self.assertEqual('ACTIVE', self.settled(first)['status'])
         spec = objects.RequestSpec.get_by_instance_uuid(
-            self.new_context(), servers[0]['id']
+            self.new_context(), first['id']
         )
-        self.assertEqual(servers[0]['id'], spec.instance_uuid)
+        self.assertEqual(first['id'], spec.instance_uuid)
+
+    def assert_only_the_first_holds_a_claim(self):
+        first = self.servers_in_order()[0]
+        self.assertEqual([first['id']], list(self.ledger()))
 
     @base.race
     def test_a_failure_that_nova_cleans_up_after(self):
         self.boot_three_and_fail_the_second(
             '_create_and_bind_arq_for_instance'
         )
-        self.assert_only_the_first_was_built()
+        self.assert_the_others_failed()
+        with self.unless('the failed servers keep their claims'):
+            self.assert_only_the_first_holds_a_claim()
+        self.assert_the_first_was_built()
 
     @base.race
     def test_a_failure_that_nova_does_not_expect(self):
         self.boot_three_and_fail_the_second('_create_tags')
-        self.assert_only_the_first_was_built()
+        with self.unless('the other servers stay in BUILD'):
+            self.assert_the_others_failed()
+        self.assert_only_the_first_holds_a_claim()
+        self.assert_the_first_was_built()
 
     @base.race
     def test_a_failure_before_any_is_dispatched(self):

@@ -126,9 +126,9 @@ class Alternates(RescheduleTestCase):
     def test_a_lost_reply_to_the_claim_on_an_alternate(self):
         self.fail_each_first_spawn()
         self.wire.on(faults.is_claim, faults.once(faults.lose_reply, skip=1))
-        with self.unless('a claim that landed counts as failed'):
-            self.assertEqual('ACTIVE', self.boot()['status'])
-        self.assert_ledger_matches_servers()
+        self.assertEqual('ACTIVE', self.boot()['status'])
+        with self.unless('the next alternate is claimed as well'):
+            self.assert_ledger_matches_servers()
 
     @base.race
     def test_a_failed_host_that_could_not_give_its_claim_back(self):
@@ -229,6 +229,7 @@ class Alternates(RescheduleTestCase):
 
     @base.race
     def test_a_resize_claims_its_alternate_once(self):
+        self._start_compute('host3')  # A second alternate.
         server = self.boot()
         failures = [RuntimeError('no disk')]
 
@@ -248,7 +249,7 @@ class Alternates(RescheduleTestCase):
 
         self.assertEqual(['finished'], self.migrations(server))
         moved = self.settled(server)
-        with self.unless('the alternate is claimed twice'):
+        with self.unless('the next alternate is claimed as well'):
             self.assertEqual({moved[HOST]: 1}, self.ledger()[server['id']])
 
 

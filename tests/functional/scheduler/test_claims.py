@@ -92,8 +92,9 @@ class Repeats(ClaimTestCase):
             )
         )
 
-        with self.unless('the two copies answer differently'):
-            self.assert_claimed_once(uuids, *outcomes)
+        with self.unless("one copy fails on the other's claim"):
+            self.assertNotIn('AllocationUpdateFailed', outcomes)
+        self.assert_claimed_once(uuids, *outcomes)
 
     def test_after_a_stock_scheduler_answered(self):
         spec, uuids = self.spec(self.make_flavor(vcpus=10)), base.new_uuids(3)
@@ -173,8 +174,10 @@ class Faults(ClaimTestCase):
     def test_a_lost_reply_is_read_back(self):
         self.wire.on(faults.is_claim, faults.once(faults.lose_reply))
         uuids = base.new_uuids(1)
-        with self.unless('a claim that landed counts as failed'):
-            self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
+        outcome = self.outcome(self.spec(), uuids)
+        self.assertIsInstance(outcome, list)
+        with self.unless('a second host is claimed as well'):
+            self.assert_claimed_once(uuids, outcome)
 
     @base.race
     def test_an_outage_half_way_leaves_all_or_nothing(self):
@@ -218,8 +221,10 @@ class Faults(ClaimTestCase):
                     uuid=uuids[1], project_id=1, user_id=1, generation=0
                 )
             )
+        outcome = self.outcome(self.spec(), uuids)
         with self.unless('the empty consumer blocks the claim'):
-            self.assert_claimed_once(uuids, self.outcome(self.spec(), uuids))
+            self.assertNotEqual('AllocationUpdateFailed', outcome)
+        self.assert_claimed_once(uuids, outcome)
 
     def test_endless_conflicts_end_in_a_refusal(self):
         self.options(claim_attempts=2)
