@@ -97,7 +97,7 @@ class Crowd:
         start = time.perf_counter()
         turned_away: list[float] = []
         ended: dict[str, float] = {}
-        active = set()
+        active: set[str] = set()
 
         def elapsed_ms() -> float:
             return 1000 * (time.perf_counter() - start)
