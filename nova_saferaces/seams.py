@@ -134,6 +134,8 @@ nova.scheduler.rpcapi:SchedulerAPI.select_destinations(self, ctxt, spec_obj,
 """
 
 _SCHEDULER = """
+nova.service:Service.manager
+nova.service:Service.stop(self)
 nova.compute.utils:notify_about_scheduler_action(context, request_spec, action,
     phase, ...)
 nova.db.api.models:Aggregate.uuid

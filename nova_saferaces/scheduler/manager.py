@@ -106,25 +106,18 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         super().post_start_hook()
         if conf.is_on('idempotent_claims'):
             self._topic = topic.Topic(self)
-
-    # Which of these three Nova calls when it stops depends on the release.
-
-    def set_shutdown_in_progress(self) -> None:
-        self._close_topic()
-        super().set_shutdown_in_progress()
+            _close_topic_when_service_stops()
 
     def graceful_shutdown(self, *args: Any, **kwargs: Any) -> None:
+        # Nova shuts down thread pools here that our requests still need.
         self._close_topic()
         super().graceful_shutdown(*args, **kwargs)
 
-    def cleanup_host(self) -> None:
-        self._close_topic()
-        super().cleanup_host()
-
-    def _close_topic(self) -> None:
-        serving, self._topic = self._topic, None
-        if serving:
-            serving.close()
+    def _close_topic(self, wait: bool = True) -> None:
+        if self._topic:
+            self._topic.close()
+            if wait:
+                self._topic.wait()
 
     @periodic_task.periodic_task(spacing=60)
     def _announce_topic(self, context: Any) -> None:
@@ -138,3 +131,25 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
     @periodic_task.periodic_task(spacing=periodic.Auditor.TICK)
     def _audit(self, context: Any) -> None:
         self._auditor.run_if_due(context)
+
+
+def _close_topic_when_service_stops() -> None:
+    """Close both topics together, and then wait for both.
+
+    No hook of the manager's will do: before Nova 34, none runs until the
+    requests on Nova's own topic have been answered.
+    """
+    from nova import service
+
+    stock_stop = getattr(service.Service.stop, 'stock', service.Service.stop)
+
+    def stop(self: service.Service) -> None:
+        is_ours = isinstance(self.manager, SchedulerManager)
+        if is_ours:
+            self.manager._close_topic(wait=False)
+        stock_stop(self)
+        if is_ours:
+            self.manager._close_topic()
+
+    stop.stock = stock_stop  # type: ignore[attr-defined]
+    service.Service.stop = stop

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
 from nova import rpc
 from nova.objects import base
+from oslo_log import log as logging
 import oslo_messaging as messaging
 
 from nova_saferaces import presence
+
+LOG = logging.getLogger(__name__)
 
 # A conductor sends its request right after the ping is answered.
 _DRAIN = 1.0
@@ -43,16 +47,30 @@ class Topic:
             [_Selections(manager), self._ping],
             base.NovaObjectSerializer(),
         )
+        self._closer = threading.Thread(target=self._drain, daemon=True)
         self._server.start()
         self.announce()
 
     def announce(self) -> None:
-        if self._ping.is_serving:
+        if not self._ping.is_serving:
+            return
+        try:
             self._announcement.renew()
+        except Exception as error:
+            # Until the next try succeeds, conductors use Nova's topic.
+            LOG.warning('Cannot announce %s: %s', presence.TOPIC, error)
 
     def close(self) -> None:
-        """Turn conductors away, then finish the requests already sent."""
-        self._ping.is_serving = False
+        """Turn conductors away. It does not wait, so Nova can stop too."""
+        if self._ping.is_serving:
+            self._ping.is_serving = False
+            self._closer.start()
+
+    def wait(self) -> None:
+        """After `close`, until the requests already sent are answered."""
+        self._closer.join()
+
+    def _drain(self) -> None:
         self._announcement.withdraw()
         drained = self._ping.last_answered + _DRAIN
         time.sleep(max(0, drained - time.monotonic()))

@@ -133,7 +133,7 @@ class ExplainTest(base.Cloud):
 
     def drop_our_tables(self):
         for scheduler in self.schedulers:
-            scheduler.manager.cleanup_host()
+            scheduler.manager._close_topic()
         with api_db.get_engine().begin() as conn:
             tables.METADATA.drop_all(conn)
             conn.execute(sa.text(f'DROP TABLE {schema.VERSION_TABLE}'))
