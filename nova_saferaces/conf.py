@@ -169,9 +169,10 @@ SETTINGS = [
         default=30,
         min=0.1,
         max=3600,
-        help='Seconds to wait for an answer from placement. A claim gets one '
-        'percent more for each of its servers, and a search for candidates '
-        'four times as long.',
+        help='Seconds to wait for an answer from placement, unless '
+        '[placement] timeout is set. With either, a claim gets one percent '
+        'more for each of its servers, and a search for candidates four times '
+        'as long.',
     ),
     cfg.IntOpt(
         'claim_attempts',

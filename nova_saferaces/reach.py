@@ -45,6 +45,6 @@ def placement() -> Any:
         return client.get('/').json()['versions'][0]
 
     try:
-        return deadline.Call(CONF.saferaces.placement_timeout, ask).result()
+        return deadline.Call(placement_api.longest_wait(), ask).result()
     except Exception as error:
         raise causes.Failure(causes.of_placement(error)) from error

@@ -8,12 +8,10 @@ import time
 from typing import Any, Dict
 
 from nova.scheduler.client import report
-from oslo_config import cfg
 from oslo_log import log as logging
 
 from nova_saferaces import placement
 
-CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
 # The last microversion that does not ask for consumer generations.
@@ -132,7 +130,7 @@ def _write_over_empty_consumers(
     row, or placement died in between and the row will never go away. Only
     time tells the two apart.
     """
-    patience = CONF.saferaces.placement_timeout * _patience(changes)
+    patience = placement.longest_wait() * _patience(changes)
     deadline = time.monotonic() + patience
     while True:
         expired = time.monotonic() >= deadline
@@ -166,7 +164,7 @@ def _post(
             consumer['consumer_generation'] = change.before.generation
     version = report.CONSUMER_GENERATION_VERSION
     try:
-        response = placement.Client(_patience(changes)).post(
+        response = placement.Client(_patience(changes), reads_back=True).post(
             '/allocations',
             body,
             version=version if generations else _WITHOUT_GENERATIONS,
