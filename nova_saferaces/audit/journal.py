@@ -107,30 +107,50 @@ class Writer(contextlib.AbstractContextManager):
         return file
 
 
-def read(path: str) -> list[Entry]:
+def read(
+    path: str, on_cut: Callable[[str], None] = lambda why: None
+) -> list[Entry]:
     """The entries whose writes may have been made, oldest first."""
-    try:
-        with open(path, 'rb') as file:
-            _check_header(path, _parse(file.readline(1000)))
-            lines = file.readlines()
-    except OSError as error:
-        raise causes.Failure(
-            f'cannot read the journal {path}: {error.strerror}'
-        ) from error
+    lines = _lines_after_header(path)
+    if lines and not _parse(lines[-1][1]):
+        # No write follows a line that a crash cut short, but the file may as
+        # well be an incomplete copy.
+        on_cut(
+            f'line {lines.pop()[0]} of {path} is cut short, so any change '
+            f'from there on is not undone'
+        )
     entries: dict[int, Entry] = {}
-    for number, text in enumerate(lines, 2):
+    for number, text in lines:
         line = _parse(text)
         if isinstance(line.get('void'), int):
             entries.pop(line['void'], None)
         elif _is_entry(line):
             entries[line['number']] = line
-        # A last line that a crash cut short was followed by no write.
-        elif text.strip() and (line or text.endswith(b'\n')):
+        else:
             raise causes.Failure(f'line {number} of {path} is damaged')
     return list(entries.values())
 
 
-def _parse(text: bytes) -> Entry:
+def _lines_after_header(path: str) -> list[tuple[int, str]]:
+    """Those that are not blank, each with its number."""
+    try:
+        with open(path, encoding='utf-8-sig') as file:
+            # In short pieces, since this may be any file at all.
+            start = enumerate(iter(lambda: file.readline(1000), ''), 1)
+            at, header = next(((n, t) for n, t in start if t.strip()), (0, ''))
+            _check_header(path, _parse(header))
+            return [(n, t) for n, t in enumerate(file, at + 1) if t.strip()]
+    except OSError as error:
+        raise causes.Failure(
+            f'cannot read the journal {path}: {error.strerror}'
+        ) from error
+    except UnicodeDecodeError:
+        raise causes.Failure(
+            f'{path} is not a repair journal: it is not UTF-8'
+        ) from None
+
+
+def _parse(text: str) -> Entry:
     try:
         line = json.loads(text)
     except ValueError:
@@ -143,7 +163,7 @@ def _check_header(path: str, header: Entry) -> None:
         raise causes.Failure(f'{path} is not a repair journal')
     if header.get('version') != VERSION:
         raise causes.Failure(
-            f'{path} is a journal of version {header.get("version")}; this '
+            f'{path} is a journal of version {header.get("version")!r}; this '
             f'release reads version {VERSION}'
         )
 

@@ -91,7 +91,7 @@ class Repair(audit.Surveyor):
                 '--undo restores a whole journal; it does not go with '
                 '--journal, --consumer, --give-up or --kind'
             )
-        entries = journal.read(args.undo)
+        entries = journal.read(args.undo, on_cut=self.partial)
         return undo.run(self.connect(args), entries, args.apply)
 
 

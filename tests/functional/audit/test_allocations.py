@@ -1,4 +1,5 @@
 import os
+import uuid
 
 from nova.db.main import api as cell_db
 from oslo_config import cfg
@@ -193,6 +194,18 @@ class Damage(base.Audited):
 
 
 class Interference(base.Audited):
+    def test_undo_says_that_a_journal_is_cut_short(self):
+        strangers = [str(uuid.uuid4()) for _ in range(2)]
+        for stranger in strangers:
+            self.hold(stranger, host0=FLAVOR)
+        self.repair(*(f'--consumer={each}' for each in strangers))
+        os.truncate(self.journal, os.path.getsize(self.journal) - 9)
+
+        self.assertEqual(['done'], list(self.undo().values()))
+
+        self.assertEqual((2, 1), (self.code, len(self.holdings())))
+        self.assertIn('this result is partial: line 3 of', self.said)
+
     @only_on_stock
     def test_a_claim_made_since_the_proof_voids_the_write(self):
         server = self.boot_on('host0')

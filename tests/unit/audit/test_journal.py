@@ -27,7 +27,9 @@ class JournalTest(unittest.TestCase):
                     pass
 
     def subjects(self):
-        return [each['subject'] for each in journal.read(str(self.path))]
+        self.cuts = []
+        entries = journal.read(str(self.path), self.cuts.append)
+        return [each['subject'] for each in entries]
 
     def test_an_entry_is_on_disk_before_its_write_and_void_if_refused(self):
         with journal.Writer(str(self.path)) as log:
@@ -50,17 +52,28 @@ class JournalTest(unittest.TestCase):
                     self.fail('the write went ahead')
         self.assertEqual('precious', self.path.read_text())
 
-    def test_it_survives_a_crash_and_an_editor(self):
+    def test_it_survives_an_editor(self):
         self.write('one', 'two')
         whole = self.path.read_bytes()
-        for text, expected in (
-            (whole[:-9], ['one']),
-            (whole[:-1], ['one', 'two']),
-            (whole.replace(b'\n', b'\r\n') + b'\r\n', ['one', 'two']),
-            (b'\xef\xbb\xbf' + whole, ['one', 'two']),
+        for text in (
+            whole[:-1],
+            whole.replace(b'\n', b'\r\n') + b'\r\n',
+            whole.replace(b'\n', b'\n \n'),
+            b'\n' + whole,
+            b'\xef\xbb\xbf' + whole,
+            b'\xef\xbb\xbf\r\n' + whole,
         ):
             self.path.write_bytes(text)
-            self.assertEqual(expected, self.subjects())
+            self.assertEqual(['one', 'two'], self.subjects())
+            self.assertEqual([], self.cuts)
+
+    def test_a_last_line_that_is_cut_short_is_reported(self):
+        self.write('one', 'two')
+        cut = b'\n' + self.path.read_bytes()[:-9]
+        for text in (cut, cut + b'\n\n', cut + bytes(9)):
+            self.path.write_bytes(text)
+            self.assertEqual(['one'], self.subjects())
+            self.assertRegex(*self.cuts, 'line 4 of .* is cut short')
 
     def test_anything_else_is_refused_whole_with_its_cause(self):
         self.assertRaisesRegex(causes.Failure, 'No such file', self.subjects)
