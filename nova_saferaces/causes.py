@@ -14,6 +14,7 @@ _URL_PASSWORD = re.compile(r'(://[^:/\s]*:)\S*@')
 _LONGEST = 400
 # MySQL's codes for a refused login, database, table and column.
 _DENIED = (1044, 1045, 1142, 1143, 1698)
+_DENIED_BY_POSTGRESQL = '42501'
 
 
 class Failure(Exception):
@@ -47,7 +48,7 @@ def of_database(name: str, error: BaseException) -> str:
         if driver_error is None or not driver_error.args:
             continue
         text = one_line(driver_error.args[-1])
-        if driver_error.args[0] in _DENIED:
+        if is_denial(error):
             return f'{name} refused access: {text}'
         if isinstance(error, db_exc.DBConnectionError):
             return f'{name} is unreachable: {text}'
@@ -56,6 +57,16 @@ def of_database(name: str, error: BaseException) -> str:
         # Their text quotes the URL, or a piece of it.
         return f'the URL of {name} is malformed or names an unknown driver'
     return f'{name} failed: {one_line(error)}'
+
+
+def is_denial(error: BaseException) -> bool:
+    """Whether a database user lacks a right, which waiting will not cure."""
+    return any(
+        (driver_error.args and driver_error.args[0] in _DENIED)
+        or getattr(driver_error, 'pgcode', None) == _DENIED_BY_POSTGRESQL
+        for link in _chain(error)
+        if (driver_error := getattr(link, 'orig', None)) is not None
+    )
 
 
 def of_placement(error: BaseException) -> str:

@@ -12,15 +12,20 @@ import sys
 from typing import Any, NoReturn
 
 from oslo_config import cfg
+from oslo_config import iniparser
+from oslo_db import exception as db_exc
 from oslo_log import log as logging
 from oslo_utils import importutils
+import sqlalchemy as sa
 from stevedore import named
 
+from nova_saferaces import causes
 from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces import plugin
 from nova_saferaces import seams
 from nova_saferaces.scheduler import memory
+from nova_saferaces.status import near_misses
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -116,7 +121,8 @@ def _protect_api(patch: plugin.Patch) -> None:
 
 
 def _refuse(cause: str) -> NoReturn:
-    refusal = Refusal(cause)
+    # An indented line becomes part of the value above, and may be a secret.
+    refusal = Refusal(cause.partition('\n')[0].partition('\\n')[0])
     if CONF.log_file or CONF.log_dir or CONF.use_syslog or CONF.use_journal:
         LOG.error('%s', refusal)
     raise refusal
@@ -143,6 +149,7 @@ def check_settings() -> None:
 
 
 def _check(service: str) -> None:
+    _warn_of_ignored_settings()
     check_settings()
     if problem := seams.too_old():
         _refuse(problem)
@@ -159,6 +166,15 @@ def _check(service: str) -> None:
             seams.NEWEST_TESTED,
             metadata.version('nova'),
         )
+
+
+def _warn_of_ignored_settings() -> None:
+    try:
+        findings = near_misses.find(CONF)
+    except (OSError, ValueError, iniparser.ParseError):
+        return  # A file has changed since Nova read it.
+    for _, text in findings:
+        LOG.warning('nova-saferaces: %s', text)
 
 
 def _load(namespace: str, option: str, base: type) -> type:
@@ -192,6 +208,26 @@ def _require_tables() -> None:
         schema.ensure()
     except schema.NotReady as error:
         _refuse(str(error))
+    _require_rights()
+
+
+def _require_rights() -> None:
+    from nova.db.api import api as api_db
+
+    from nova_saferaces.db import access
+
+    try:
+        with api_db.get_engine().connect() as conn:
+            access.try_writes(conn)
+    except (db_exc.DBError, sa.exc.SQLAlchemyError) as error:
+        cause = causes.of_database('the API database', error)
+        if causes.is_denial(error):
+            _refuse(
+                f'{cause}; its user needs SELECT, INSERT, UPDATE and DELETE '
+                f'on the saferaces_* tables'
+            )
+        # Nova starts on a database that is read-only or failing over.
+        LOG.warning('nova-saferaces cannot check its rights: %s', cause)
 
 
 def _log_protections(service: str) -> None:

@@ -17,9 +17,11 @@ class Sync(base.Command):
 
         reach.api_database()
         try:
-            schema.ensure()
+            recreated = schema.upgrade()
         except schema.NotReady as error:
             raise causes.Failure(str(error)) from error
+        for name in recreated:
+            self.say(f'Recreated {name}, which was missing.')
         self.app.stdout.write(
             f'The tables are at version {schema.version()}.\n'
         )

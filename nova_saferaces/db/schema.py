@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 import pathlib
-from typing import Any
+from typing import Any, NamedTuple
 import weakref
 
 from alembic import command
 from alembic import config
 from nova.db.api import api as api_db
 from oslo_db import exception as db_exc
+from oslo_log import log as logging
 import sqlalchemy as sa
 
+from nova_saferaces import causes
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db import tables
 
+LOG = logging.getLogger(__name__)
+
 HEAD = '0001'
 VERSION_TABLE = 'saferaces_alembic_version'
 
+_VERSIONS = f'table {VERSION_TABLE}'
 _ERRORS = (db_exc.DBError, sa.exc.SQLAlchemyError)
 _ready: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class NotReady(Exception):
     """The tables are missing and this process cannot create them."""
+
+
+class _Missing(NamedTuple):
+    name: str
+    #: None where making it anew would not bring back what it held or ensured.
+    definition: sa.Table | sa.Index | None = None
 
 
 def ensure() -> None:
@@ -44,23 +56,38 @@ def is_available() -> bool:
     return engine.is_configured()
 
 
-def upgrade() -> None:
+def upgrade() -> list[str]:
+    """Create or complete the tables. Returns what had gone missing."""
+    lost: list[str] = []
     try:
+        found = version() or ''
+        lost = _check_what_is_lost(found)
         # A newer schema only adds to ours, so a rollback keeps working.
-        if (version() or '') >= HEAD:
-            return
+        if found >= HEAD and not lost:
+            return []
         _create_lease_table()
         with leases.hold('schema'):
             if (version() or '') < HEAD:
                 engine.write(_migrate)
+            engine.write(_recreate)
     except db_exc.DBConnectionError:
         raise  # Nova's WSGI module knows to retry this one.
     except (*_ERRORS, leases.Timeout) as error:
         raise NotReady(
-            f'cannot create its tables in the API database '
-            f'({str(error).splitlines()[0]}); run "nova-saferaces db sync" '
-            f'as a database user who may create tables'
+            f'cannot create {", ".join(lost) or "its tables"} '
+            f'({causes.of_database("the API database", error)}); run '
+            f'"nova-saferaces db sync" as a database user who may create '
+            f'tables'
         ) from error
+    if found < HEAD:
+        return []  # Another worker may have been half way.
+    LOG.warning('Recreated what was missing: %s', ', '.join(lost))
+    return lost
+
+
+def missing() -> list[str]:
+    """What the tables lack; nothing if they were never created."""
+    return [part.name for part in engine.read(_find_missing)]
 
 
 def version() -> str | None:
@@ -71,6 +98,58 @@ def version() -> str | None:
         return conn.execute(sa.select(table.c.version_num)).scalar()
 
     return engine.read(read)
+
+
+def _check_what_is_lost(found_version: str) -> list[str]:
+    """Name what is missing, or raise NotReady if we cannot make it."""
+    lost = engine.read(_find_missing)
+    names = [part.name for part in lost]
+    lacks = f'the API database lacks {", ".join(names)}'
+    if lost and found_version > HEAD:
+        raise NotReady(
+            f'{lacks}; run "nova-saferaces db sync" of the release that made '
+            f'schema {found_version}'
+        )
+    if any(p.definition is None and p.name != _VERSIONS for p in lost):
+        raise NotReady(
+            f'{lacks}; restore that, or stop the services, drop the damaged '
+            f'table and run "nova-saferaces db sync"'
+        )
+    return names
+
+
+def _find_missing(conn: sa.engine.Connection) -> list[_Missing]:
+    inspector = sa.inspect(conn)
+    present = set(inspector.get_table_names())
+    if present.isdisjoint([VERSION_TABLE, *tables.METADATA.tables]):
+        return []
+    lost = [] if VERSION_TABLE in present else [_Missing(_VERSIONS)]
+    for table in tables.METADATA.sorted_tables:
+        if table.name in present:
+            lost += _missing_from(table, inspector)
+        else:
+            lost.append(_Missing(f'table {table.name}', table))
+    return lost
+
+
+def _missing_from(table: sa.Table, inspector: Any) -> Iterator[_Missing]:
+    columns = {each['name'] for each in inspector.get_columns(table.name)}
+    for column in table.c:
+        if column.name not in columns:
+            yield _Missing(f'column {column}')
+    key = inspector.get_pk_constraint(table.name)['constrained_columns']
+    if set(key) != set(table.primary_key.columns.keys()):
+        yield _Missing(f'the primary key of {table.name}')
+    indexed = [i['column_names'] for i in inspector.get_indexes(table.name)]
+    for index in table.indexes:
+        if index.columns.keys() not in indexed:
+            yield _Missing(f'index {index.name}', index)
+
+
+def _recreate(conn: sa.engine.Connection) -> None:
+    for part in _find_missing(conn):
+        if part.definition is not None:
+            part.definition.create(conn)
 
 
 def _create_lease_table() -> None:

@@ -38,6 +38,8 @@ CLAIMS = sa.Table(
     sa.Index('saferaces_claims_instance_idx', 'instance_uuid'),
     sa.Index('saferaces_claims_state_idx', 'state'),
     sa.Index('saferaces_claims_created_idx', 'created_at'),
+    mysql_engine='InnoDB',
+    mysql_charset='utf8',
 )
 
 MIRRORS = sa.Table(
@@ -47,4 +49,6 @@ MIRRORS = sa.Table(
     sa.Column('aggregate_uuid', sa.String(36), nullable=False),
     sa.Column('host', sa.String(255), nullable=False),
     sa.Column('created_at', sa.BigInteger, nullable=False),
+    mysql_engine='InnoDB',
+    mysql_charset='utf8',
 )

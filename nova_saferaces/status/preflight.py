@@ -46,9 +46,7 @@ def configuration(nova_fits: bool) -> list[report.Row]:
             services.scheduler_classes()
         findings += _idle_switches()
     except services.Refusal as refusal:
-        # Up to where an indented line was taken into the value.
-        cause = causes.one_line(refusal.cause).partition('\\n')[0]
-        findings.append((report.PROBLEM, cause))
+        findings.append((report.PROBLEM, causes.one_line(refusal.cause)))
     if all(state != report.PROBLEM for state, _ in findings):
         verb = 'turns' if near_misses.is_enabled(CONF) else 'does not turn'
         findings.insert(0, (report.OK, f'{verb} the plugin on'))
@@ -69,12 +67,16 @@ def database() -> list[report.Row]:
     reach.api_database()
     found = schema.version()
     is_current = (found or '') >= schema.HEAD
-    detail = None
-    if not is_current:
+    lost = schema.missing()
+    state, detail = report.OK, None
+    if lost:
+        state = report.PROBLEM
+        detail = f'lacks {", ".join(lost)}: run "nova-saferaces db sync"'
+    elif not is_current:
         detail = f'the first protected service creates version {schema.HEAD}'
     return [
-        rights.check(is_current),
-        report.check('schema', report.OK, detail, found),
+        rights.check(is_current and not lost),
+        report.check('schema', state, detail, found),
     ]
 
 

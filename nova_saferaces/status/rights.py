@@ -11,7 +11,7 @@ from oslo_db import exception as db_exc
 import sqlalchemy as sa
 
 from nova_saferaces import causes
-from nova_saferaces.db import tables
+from nova_saferaces.db import access
 from nova_saferaces.status import report
 
 _NAME = 'database'
@@ -52,16 +52,8 @@ def _covers(pattern: str, database: str) -> bool:
 
 
 def _try_writes(conn: Any) -> report.Row:
-    """Each statement is authorized, and matches no row."""
     try:
-        for table in tables.METADATA.sorted_tables:
-            column = list(table.c)[0]
-            nothing = sa.select(table).where(sa.false())
-            conn.execute(table.insert().from_select(list(table.c), nothing))
-            conn.execute(
-                table.update().where(sa.false()).values({column: column})
-            )
-            conn.execute(table.delete().where(sa.false()))
+        access.try_writes(conn)
     except db_exc.DBConnectionError:
         raise
     except (db_exc.DBError, sa.exc.DBAPIError) as error:

@@ -78,11 +78,21 @@ class TablesTest(base.CloudTest):
         self.assert_holds(duplicates.at_once, trials=1)
         self.assert_builds()
 
-    def url_without_ddl_rights(self):
+    @base.long_form_only
+    def test_a_user_who_may_not_write_is_refused(self):
+        url = self.url_without_ddl_rights('SELECT, INSERT, UPDATE')
+        self.override({'api_database': {'connection': url}}, 'conductor-1')
+
+        self.lab.start('conductor-1', wait=False)
+        waiting.until(lambda: not self.lab.pids('conductor-1'), 'an exit', 120)
+
+        self.assertIn('DELETE command denied', self.log('conductor-1'))
+
+    def url_without_ddl_rights(self, rights='SELECT, INSERT, UPDATE, DELETE'):
         password = secrets.token_hex(16)
         self.lab.sql(
             'mysql',
-            'GRANT SELECT, INSERT, UPDATE, DELETE ON nova_api.* '
+            f'GRANT {rights} ON nova_api.* '
             "TO runtime@'127.0.0.1' IDENTIFIED BY %s",
             password,
         )

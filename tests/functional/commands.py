@@ -14,6 +14,16 @@ Result = collections.namedtuple('Result', 'code rows errors')
 
 
 def run(*arguments):
+    code, out, errors = _run(*arguments, '--format=json')
+    return Result(code, json.loads(out or '[]'), errors)
+
+
+def sync():
+    code, out, errors = _run('db', 'sync')
+    return Result(code, out.splitlines(), errors)
+
+
+def _run(*arguments):
     out, errors = io.StringIO(), io.StringIO()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(base, 'load_config'))
@@ -24,6 +34,5 @@ def run(*arguments):
         stack.callback(logging.root.setLevel, logging.root.level)
         stack.enter_context(contextlib.redirect_stdout(out))
         stack.enter_context(contextlib.redirect_stderr(errors))
-        code = main.main(['--quiet', *arguments, '--format=json'])
-    rows = json.loads(out.getvalue() or '[]')
-    return Result(code, rows, errors.getvalue().splitlines())
+        code = main.main(['--quiet', *arguments])
+    return code, out.getvalue(), errors.getvalue().splitlines()
