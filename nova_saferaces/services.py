@@ -13,10 +13,8 @@ from typing import Any, NoReturn
 
 from oslo_config import cfg
 from oslo_config import iniparser
-from oslo_db import exception as db_exc
 from oslo_log import log as logging
 from oslo_utils import importutils
-import sqlalchemy as sa
 from stevedore import named
 
 from nova_saferaces import causes
@@ -215,11 +213,12 @@ def _require_rights() -> None:
     from nova.db.api import api as api_db
 
     from nova_saferaces.db import access
+    from nova_saferaces.db import outages
 
     try:
         with api_db.get_engine().connect() as conn:
             access.try_writes(conn)
-    except (db_exc.DBError, sa.exc.SQLAlchemyError) as error:
+    except outages.ERRORS as error:
         cause = causes.of_database('the API database', error)
         if causes.is_denial(error):
             _refuse(

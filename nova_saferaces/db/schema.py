@@ -17,6 +17,7 @@ import sqlalchemy as sa
 from nova_saferaces import causes
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 from nova_saferaces.db import tables
 
 LOG = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ HEAD = '0001'
 VERSION_TABLE = 'saferaces_alembic_version'
 
 _VERSIONS = f'table {VERSION_TABLE}'
-_ERRORS = (db_exc.DBError, sa.exc.SQLAlchemyError)
 _ready: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -72,7 +72,7 @@ def upgrade() -> list[str]:
             engine.write(_recreate)
     except db_exc.DBConnectionError:
         raise  # Nova's WSGI module knows to retry this one.
-    except (*_ERRORS, leases.Timeout) as error:
+    except (*outages.ERRORS, leases.Timeout) as error:
         raise NotReady(
             f'cannot create {", ".join(lost) or "its tables"} '
             f'({causes.of_database("the API database", error)}); run '
@@ -155,7 +155,7 @@ def _recreate(conn: sa.engine.Connection) -> None:
 def _create_lease_table() -> None:
     try:
         engine.write(lambda conn: tables.LEASES.create(conn, checkfirst=True))
-    except _ERRORS:
+    except outages.ERRORS:
         name = tables.LEASES.name
         if not engine.read(lambda conn: sa.inspect(conn).has_table(name)):
             raise

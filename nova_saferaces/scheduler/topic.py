@@ -12,6 +12,7 @@ from oslo_log import log as logging
 import oslo_messaging as messaging
 
 from nova_saferaces import presence
+from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
 
@@ -55,8 +56,9 @@ class Topic:
         if not self._ping.is_serving:
             return
         try:
-            self._announcement.renew()
-        except Exception as error:
+            with outages.not_waiting():
+                self._announcement.renew()
+        except outages.ERRORS as error:
             # Until the next try succeeds, conductors use Nova's topic.
             LOG.warning('Cannot announce %s: %s', presence.TOPIC, error)
 
@@ -71,7 +73,8 @@ class Topic:
         self._closer.join()
 
     def _drain(self) -> None:
-        self._announcement.withdraw()
+        with outages.not_waiting():
+            self._announcement.withdraw()
         drained = self._ping.last_answered + _DRAIN
         time.sleep(max(0, drained - time.monotonic()))
         self._server.stop()
