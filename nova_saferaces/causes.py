@@ -121,7 +121,7 @@ def one_line(what: object) -> str:
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(10):
-        if error is None:
+        if not isinstance(error, BaseException):  # oslo.db may wrap text.
             return
         yield error
         error = (
