@@ -18,22 +18,29 @@ class StockTest(base.CloudTest):
         self.assertFalse(right, text)
         self.assertRegex(text, symptom)
 
-    def assert_probe_sees_a_race(self, name, trials):
+    def assert_probe_sees_a_race(self, name, symptom, trials):
         # These races are likely, not certain.
         for _ in range(5):
             status, results = programs.probe(self.lab, [name], trials)
             if status != 0:
                 break
         self.assertEqual('race', results[name]['verdict'], results)
+        self.assertRegex(results[name]['detail'], symptom)
         self.assertEqual(1, status)
 
     def test_a_probe_sees_a_host_in_two_zones(self):
-        self.assert_probe_sees_a_race('two-zones', trials=3)
+        self.assert_probe_sees_a_race('two-zones', 'in 2 of 2 zones', trials=3)
 
     @base.long_form_only
     def test_probes_see_aggregate_group_and_quota_races(self):
-        for name in ('remove-hosts', 'anti-affinity', 'quota'):
-            self.assert_probe_sees_a_race(name, trials=2)
+        symptoms = {
+            'remove-hosts': r'; [1-9]\d* of \d+ servers still went',
+            'anti-affinity': 'on one: [2-9]|rescheduled: [1-9]|alternates',
+            # Fewer than the ten that are beyond the quota.
+            'quota': r'^(?!.*\b\d\d refused)',
+        }
+        for name, symptom in symptoms.items():
+            self.assert_probe_sees_a_race(name, symptom, trials=2)
 
     def test_a_change_whose_fanout_is_lost_is_not_seen(self):
         self.assert_goes_wrong(aggregates.lost_fanout, '4 saw compute-01')

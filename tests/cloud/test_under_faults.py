@@ -5,6 +5,7 @@ import unittest
 from lab.faults import plan
 from lab.faults import report
 from lab.faults import run
+from lab.faults.checker import finding
 from lab.faults.checker import verdict
 from tests.cloud import base
 
@@ -53,7 +54,10 @@ class FaultTest(unittest.TestCase):
         record = run.with_faults(
             self.directory, self.seed, 2 * len(FEW), protected=False, only=FEW
         )
-        self.assertTrue(*self.judge(record))
+        violations, text = self.judge(record)
+        # What these faults do to stock. A sick lab would break other rules.
+        expected = {finding.DOUBLED, finding.NEVER_BUILT, finding.VIEW}
+        self.assertTrue(expected & {each.rule for each in violations}, text)
 
     def test_a_mixed_cloud_is_no_worse_than_stock(self):
         self.assert_clean(run.with_rolling_restarts(self.directory, self.seed))

@@ -49,4 +49,11 @@ class DemoTest(testtools.TestCase):
             rows,
             shown,
         )
+        for symptom in (
+            '1/6 saw: 3 hosts added, 3 listed, [12] schedulable',
+            '2/6 saw: 10 hosts added, 10 listed, [1-9] schedulable',
+            '3/6 saw: 3 ACTIVE; resources held for [4-6]',
+            '5/6 saw: 2 ACTIVE, 1 out of alternates',
+        ):
+            self.assertRegex(done.stderr, f'stock +{symptom}')
         self.assertEqual([], os.listdir(elsewhere))

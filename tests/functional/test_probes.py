@@ -129,6 +129,9 @@ class StockTest(CloudTestCase):
                 'quota': self.meet(4, SCHEDULE),
             },
         )
+        self.assertRegex(
+            seen['anti-affinity'], 'on one: 2|rescheduled: 1|out of alternates'
+        )
         self.assertIn('per host 2, one by one 1+1', seen['soft-anti-affinity'])
         self.assertIn('resources held for 4', seen['quota'])
 
