@@ -1,5 +1,6 @@
 """Nova's own functional tests, unmodified, with the plugin on."""
 
+import functools
 import logging
 import os
 import pathlib
@@ -81,6 +82,7 @@ def _require_ours(case, owner, part_of):
     """Fail the test if it builds an `owner` around a stock part."""
     stock_init = owner.__init__
 
+    @functools.wraps(stock_init)
     def init(self, *args, **kwargs):
         stock_init(self, *args, **kwargs)
         part = part_of(self)
