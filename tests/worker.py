@@ -10,6 +10,7 @@ tox.ini names this module in $PYTHON, to which stestr appends
 """
 
 import faulthandler
+import fcntl
 import os
 import sys
 import tempfile
@@ -69,7 +70,9 @@ if __name__ == '__main__':
     terminal = open(os.dup(2), 'w')  # noqa: SIM115
     faulthandler.enable(terminal)
     with open(os.dup(1), 'wb') as stream:  # noqa: SIM117
-        with tempfile.TemporaryFile('a+b', buffering=0) as printed:
+        with tempfile.TemporaryFile(buffering=0) as printed:
+            # So that writes start over when the file is emptied.
+            fcntl.fcntl(printed, fcntl.F_SETFL, os.O_APPEND)
             os.dup2(printed.fileno(), 1)
             os.dup2(printed.fileno(), 2)
             try:

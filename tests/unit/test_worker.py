@@ -65,6 +65,7 @@ class WorkerTest(testtools.TestCase):
         self.assertIn('Failed: 1', shown)
         for how in ('printed', 'logged', 'from a child'):
             self.assertIn(f'CLUE {how}', shown)
+        self.assertNotIn('\0', shown)
         self.assertNotIn('NOISE', shown)
 
     def test_a_module_that_cannot_be_imported_is_named(self):
