@@ -16,6 +16,7 @@ from nova import objects
 from oslo_log import log as logging
 import sqlalchemy as sa
 
+from nova_saferaces import cleanups
 from nova_saferaces import placement
 from nova_saferaces.claims import servers
 from nova_saferaces.db import engine
@@ -31,14 +32,17 @@ LEASE = 'aggregates'
 # finds all well this soon after the change looks again next time.
 _DOUBT = 120
 
+# A note's id starts with one of these, unless release 0.2 wrote it.
+_JOINS, _LEAVES = '+', '-'
+
 
 class CellDown(Exception):
     """A cell that may have the host's nodes did not answer."""
 
 
-def owe(aggregate_uuid: str, host: str) -> str:
+def owe(aggregate_uuid: str, host: str, joins: bool = True) -> str:
     """Note that this membership is about to change; returns the note's id."""
-    note = uuid.uuid4().hex
+    note = (_JOINS if joins else _LEAVES) + uuid.uuid4().hex[1:]
 
     def insert(conn: sa.engine.Connection) -> None:
         conn.execute(MIRRORS.delete().where(MIRRORS.c.id == note))
@@ -56,7 +60,34 @@ def owe(aggregate_uuid: str, host: str) -> str:
 
 
 def forget(note: str) -> None:
-    engine.change(MIRRORS.delete().where(MIRRORS.c.id == note))
+    cleanups.run(
+        f'forget aggregate change {note}',
+        lambda: engine.change(MIRRORS.delete().where(MIRRORS.c.id == note)),
+    )
+
+
+def has(aggregate: objects.Aggregate, host: str) -> bool:
+    # MySQL ignores case, and finds the nodes of host1 under HOST1.
+    return host.lower() in {member.lower() for member in aggregate.hosts}
+
+
+def settle(
+    context: Any,
+    note: str,
+    aggregate_uuid: str,
+    host: str,
+    node_names: Sequence[str] | None = None,
+) -> None:
+    """Finish a change that Nova made, or undo one that it did not make."""
+    is_member = _is_member(context, aggregate_uuid, host)
+    if note.startswith(_JOINS) and not is_member:
+        return
+    if node_names is None:
+        node_names = _node_names(context, host)
+    if note.startswith(_LEAVES) and is_member:
+        # Nova takes only the first node out of placement before it commits.
+        node_names = node_names[:1]
+    copy_membership(context, aggregate_uuid, host, node_names)
 
 
 def copy_membership(
@@ -68,12 +99,7 @@ def copy_membership(
     """Make placement agree with Nova on every node of `host`."""
     if node_names is None:
         node_names = _node_names(context, host)
-    try:
-        hosts = objects.Aggregate.get_by_uuid(context, aggregate_uuid).hosts
-    except exception.AggregateNotFound:
-        hosts = []
-    # MySQL ignores case, and has found the nodes of HOST1 under host1.
-    is_member = host.lower() in {member.lower() for member in hosts}
+    is_member = _is_member(context, aggregate_uuid, host)
     client = placement.Client()
     for node_name in node_names:
         try:
@@ -102,12 +128,21 @@ def _finish(context: Any, note: Any) -> None:
     with leases.hold(LEASE, wait=1) as lease:
         still_owed = sa.select(MIRRORS.c.id).where(MIRRORS.c.id == note.id)
         if engine.rows(still_owed):
-            copy_membership(
-                context, note.aggregate_uuid, note.host, node_names
+            settle(
+                context, note.id, note.aggregate_uuid, note.host, node_names
             )
             lease.check()
             if note.age > engine.milliseconds(_DOUBT):
                 forget(note.id)
+
+
+def _is_member(context: Any, aggregate_uuid: str, host: str) -> bool:
+    try:
+        return has(
+            objects.Aggregate.get_by_uuid(context, aggregate_uuid), host
+        )
+    except exception.AggregateNotFound:
+        return False
 
 
 def _node_names(context: Any, host: str) -> list[str]:

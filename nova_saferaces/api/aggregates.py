@@ -60,7 +60,7 @@ class AggregateAPI(compute_api.AggregateAPI):
     def add_host_to_aggregate(
         self, context: Any, aggregate_id: Any, host_name: str
     ) -> Any:
-        with _mirrored(context, aggregate_id, host_name):
+        with _mirrored(context, aggregate_id, host_name, joins=True):
             return super().add_host_to_aggregate(
                 context, aggregate_id, host_name
             )
@@ -68,7 +68,7 @@ class AggregateAPI(compute_api.AggregateAPI):
     def remove_host_from_aggregate(
         self, context: Any, aggregate_id: Any, host_name: str
     ) -> Any:
-        with _mirrored(context, aggregate_id, host_name):
+        with _mirrored(context, aggregate_id, host_name, joins=False):
             return super().remove_host_from_aggregate(
                 context, aggregate_id, host_name
             )
@@ -79,10 +79,11 @@ def _serialized() -> Iterator[leases.Lease | None]:
     if not conf.is_on('serialize_aggregates'):
         yield None
         return
-    schema.ensure()
     try:
-        with leases.hold(mirror.LEASE) as lease, fence.commits_need(lease):
-            yield lease
+        with errors.outage_is_503():
+            schema.ensure()
+            with leases.hold(mirror.LEASE) as lease, fence.commits_need(lease):
+                yield lease
     except leases.Timeout:
         raise errors.TryAgain(
             detail='Timed out waiting for other aggregate changes to finish.'
@@ -91,27 +92,32 @@ def _serialized() -> Iterator[leases.Lease | None]:
         raise errors.TryAgain(
             detail='The change stalled and another one went ahead of it.'
         ) from None
-    except placement.Unavailable as error:
-        LOG.warning('Placement is unavailable: %s', error)
-        raise errors.TryAgain(detail='Placement is unavailable.') from None
 
 
 @contextlib.contextmanager
-def _mirrored(context: Any, aggregate_id: Any, host: str) -> Iterator[None]:
-    """Serialise a change of membership and bring placement in line."""
+def _mirrored(
+    context: Any, aggregate_id: Any, host: str, joins: bool
+) -> Iterator[None]:
+    """Serialise a change of membership and bring placement in line.
+
+    Operators sort bare metal nodes in placement by hand, so a call that Nova
+    refuses must leave them as they are.
+    """
     with _serialized() as lease:
         aggregate = lease and _find(context, aggregate_id)
-        if not lease or not aggregate:
+        if not lease or not aggregate or mirror.has(aggregate, host) == joins:
             yield
             return
-        note = mirror.owe(aggregate.uuid, host)
+        note = mirror.owe(aggregate.uuid, host, joins)
         finish = functools.partial(
             _finish_mirror, context, aggregate.uuid, host, note, lease
         )
         try:
             yield
+        except exception.InvalidAggregateAction:
+            mirror.forget(note)  # Refused before anything was written.
+            raise
         except exception.NovaException:
-            # A refusal may come after placement was changed.
             finish()
             raise
         finish()
@@ -132,7 +138,7 @@ def _finish_mirror(
     lease: leases.Lease,
 ) -> None:
     try:
-        mirror.copy_membership(context, aggregate_uuid, host)
+        mirror.settle(context, note, aggregate_uuid, host)
         lease.check()
         mirror.forget(note)
     except Exception as error:

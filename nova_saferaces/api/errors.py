@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+import contextlib
+
 from nova import exception
+from oslo_log import log as logging
+
+from nova_saferaces import causes
+from nova_saferaces import placement
+from nova_saferaces.db import outages
+
+LOG = logging.getLogger(__name__)
 
 
 class TryAgain(exception.ValidationError):
@@ -14,3 +24,15 @@ class TryAgain(exception.ValidationError):
 
     code = 503
     msg_fmt = '%(detail)s Try again.'
+
+
+@contextlib.contextmanager
+def outage_is_503() -> Iterator[None]:
+    try:
+        yield
+    except outages.ERRORS as error:
+        LOG.warning('%s', causes.describe(error))
+        raise TryAgain(detail=outages.MESSAGE) from None
+    except placement.Unavailable as error:
+        LOG.warning('%s', causes.describe(error))
+        raise TryAgain(detail='Placement is unavailable.') from None
