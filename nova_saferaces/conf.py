@@ -29,7 +29,7 @@ SWITCHES = {
         ),
         _switch(
             'admit_quota',
-            'API: count servers that are admitted but not yet built against '
+            'API: count requests that are admitted but not yet done against '
             'the quota.',
         ),
     ],

@@ -27,6 +27,8 @@ Patch = Callable[[Any, str, Any], None]
 
 #: Whether nova.conf lists our source but does not name our driver for it.
 driver_is_wrong = False
+#: What `install` was given, for the services that are built later.
+current_patch: Patch = setattr
 
 
 class ConfigDriver(sources.ConfigurationSourceDriver):
@@ -58,6 +60,7 @@ def install(patch: Patch = setattr) -> None:
     service = sys.modules.get('nova.service')
     if service is None:
         return
+    patch(sys.modules[__name__], 'current_patch', patch)
     patch(
         service, 'SERVICE_MANAGERS', {**service.SERVICE_MANAGERS, **_MANAGERS}
     )

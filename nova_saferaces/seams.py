@@ -19,6 +19,10 @@ NEWEST_TESTED = 34
 _EVERYWHERE = """
 nova.baserpc:BaseRPCAPI.ping(self, context, arg)
 nova.baserpc:BaseRPCAPI.service_name
+nova.compute.api:CELLS
+nova.compute.api:load_cells()
+nova.context:CELLS
+nova.context:load_cells()
 nova.db.api.api:context_manager
 nova.db.api.api:get_engine()
 nova.db.api.models:CellMapping.uuid
@@ -65,7 +69,16 @@ nova.compute.api:AggregateAPI.remove_host_from_aggregate(self, context,
 nova.compute.api:API._provision_instances(self, context, flavor, min_count,
     max_count, base_options, boot_meta, security_groups, block_device_mapping,
     ...)
-nova.compute.api:API._get_volumes_for_bdms(self, context, bdms)
+nova.compute.api:API._check_quota_for_upsize(context, instance, current_flavor,
+    new_flavor, is_bfv, is_revert)
+nova.compute.api:API._check_quota_unshelve_offloaded(context, instance,
+    request_spec)
+nova.compute.api:API.restore(self, context, instance)
+nova.api.openstack.wsgi:Resource.dispatch(self, method, request, action_args)
+nova.limit.local:enforce_db_limit(context, entity_type, entity_scope, delta)
+nova.objects.quotas:Quotas.check_deltas(context, deltas, ...)
+nova.db.api.models:InstanceGroupMember.group_id
+nova.db.main.models:InstanceAction.request_id
 nova.db.api.models:BuildRequest.project_id
 nova.db.api.models:RequestSpec.spec
 nova.exception:ValidationError

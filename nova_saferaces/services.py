@@ -67,11 +67,13 @@ def scheduler_classes() -> tuple[type, type]:
 
 def conductor_manager(*args: Any, **kwargs: Any) -> Any:
     _check('conductor')
+    from nova_saferaces import cell_list
     from nova_saferaces.conductor import manager
     from nova_saferaces.db import engine
 
     if engine.is_configured():  # A cell's conductor may have no API database.
         _require_tables()
+        cell_list.install(plugin.current_patch)
     _log_protections('conductor')
     return manager.ConductorManager(*args, **kwargs)
 
@@ -106,6 +108,7 @@ def _protect_api(patch: plugin.Patch) -> None:
     if compute_api.AggregateAPI.__module__.startswith('nova_saferaces'):
         return  # /v2 and /v2.1 each build a router.
     _check('api')
+    from nova_saferaces import cell_list
     from nova_saferaces import roster
     from nova_saferaces.api import aggregates
     from nova_saferaces.api import quota
@@ -113,6 +116,7 @@ def _protect_api(patch: plugin.Patch) -> None:
     _require_tables()
     patch(compute_api, 'AggregateAPI', aggregates.AggregateAPI)
     quota.install(patch)
+    cell_list.install(patch)
     roster.announce_api()
     metrics.start('api')
     _log_protections('api')

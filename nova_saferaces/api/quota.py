@@ -1,45 +1,111 @@
-"""Admits boots against quota one at a time in each project.
+"""Passes each of Nova's checks of a counted limit through `admission`.
 
-Nova's own checks decide, and word the refusal. While they run, `usage` adds
-the servers that are admitted but not yet counted to what they see.
+Nova still decides, and words the refusal. What a request reserves is held
+until Nova has made its records.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 import contextlib
-import time
+import dataclasses
+import functools
+import threading
 from typing import Any
-import uuid
 
 from nova import exception
+from nova import objects
+from nova.api.openstack import wsgi
 from nova.compute import api as compute_api
-from oslo_config import cfg
+from nova.db.api import models
+from nova.limit import local as local_limits
+from nova.limit import placement as placement_limits
+from nova.limit import utils as limit_utils
+import sqlalchemy as sa
 
 from nova_saferaces import conf
-from nova_saferaces import placement
 from nova_saferaces import plugin
-from nova_saferaces.api import errors
-from nova_saferaces.api import unbuilt
+from nova_saferaces import releases
+from nova_saferaces.api import admission
+from nova_saferaces.api import changes
+from nova_saferaces.api import checks
 from nova_saferaces.api import usage
-from nova_saferaces.db import leases
-from nova_saferaces.db import schema
+from nova_saferaces.db import engine
 
-CONF = cfg.CONF
+_MEMBERS = models.InstanceGroupMember.__table__
+_MEMBERS_OF = sa.select(_MEMBERS.c.instance_uuid).where(
+    _MEMBERS.c.group_id == sa.bindparam('group_id')
+)
 
-_RECOUNT_PAUSE = 0.1
+
+@dataclasses.dataclass
+class _Request:
+    held: contextlib.ExitStack
+    wanted: checks.Wanted | None = None
+    #: The most rows that it adds to any table.
+    count: int = 1
+    #: The checks that it has passed. Nova repeats some.
+    passed: set[str] = dataclasses.field(default_factory=set)
+
+    def admit(self, check: admission.Check) -> bool:
+        with _as_current(None):  # The check calls what we have wrapped.
+            is_reserved = admission.admit(check, self.held)
+        self.passed.add(check.turn)
+        return is_reserved
+
+
+class _Current(threading.local):
+    #: While there is none, Nova's checks are left as they are.
+    request: _Request | None = None
+
+
+_current = _Current()
+
+
+@contextlib.contextmanager
+def _as_current(request: _Request | None) -> Iterator[None]:
+    outer, _current.request = _current.request, request
+    try:
+        yield
+    finally:
+        _current.request = outer
+
+
+@contextlib.contextmanager
+def _request(
+    wanted: checks.Wanted | None = None, count: int = 1
+) -> Iterator[None]:
+    with contextlib.ExitStack() as held:
+        is_on = conf.is_on('admit_quota')
+        with _as_current(_Request(held, wanted, count) if is_on else None):
+            yield
 
 
 def install(patch: plugin.Patch) -> None:
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _current.request is None:
+                return stock(*args, **kwargs)
+            return wrapper(_current.request, stock, *args, **kwargs)
+
+        is_class = isinstance(owner, type)
+        patch(owner, name, staticmethod(call) if is_class else call)
+
     patch(compute_api, 'API', API)
+    patch(wsgi.Resource, 'dispatch', _request()(wsgi.Resource.dispatch))
+    wrap(objects.Quotas, 'check_deltas', _check_deltas)
+    wrap(local_limits, 'enforce_db_limit', _enforce_db_limit)
+    wrap(placement_limits, releases.server_limits_check(), _enforce_servers)
     usage.install(patch)
-
-
-class _Miscounted(Exception):
-    """Servers moved on while they were being counted."""
+    admission.forget_limits()
 
 
 class API(compute_api.API):
+    """Says what a request's servers will become, which no check is told."""
+
     def _provision_instances(
         self,
         context: Any,
@@ -53,15 +119,14 @@ class API(compute_api.API):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        stock = super()._provision_instances
-        options = dict(base_options)
-
-        def provision(at_least: int) -> Any:
-            base_options.update(options)  # Each try takes some out.
-            return stock(
+        root = block_device_mapping and block_device_mapping.root_bdm()
+        is_bfv = bool(root and root.is_volume)
+        wanted = checks.Wanted(context, flavor, is_bfv, image=boot_meta)
+        with _request(wanted, max_count):
+            return super()._provision_instances(
                 context,
                 flavor,
-                at_least,
+                min_count,
                 max_count,
                 base_options,
                 boot_meta,
@@ -71,107 +136,147 @@ class API(compute_api.API):
                 **kwargs,
             )
 
-        if not conf.is_on('admit_quota') or _has_no_quotas():
-            return provision(min_count)
-        schema.ensure()
-        root = block_device_mapping and block_device_mapping.root_bdm()
-        is_bfv = bool(root and root.is_volume)
-        wanted = unbuilt.of_request(
-            flavor, boot_meta, context.user_id, max_count, is_bfv
+    def _check_quota_for_upsize(
+        self,
+        context: Any,
+        instance: Any,
+        current_flavor: Any,
+        new_flavor: Any,
+        is_bfv: bool,
+        is_revert: bool,
+    ) -> None:
+        _will_become(context, instance, new_flavor, is_bfv)
+        super()._check_quota_for_upsize(
+            context, instance, current_flavor, new_flavor, is_bfv, is_revert
         )
-        deadline = time.monotonic() + CONF.saferaces.lease_wait
+
+    def _check_quota_unshelve_offloaded(
+        self, context: Any, instance: Any, request_spec: Any
+    ) -> None:
+        is_bfv = 'is_bfv' in request_spec and request_spec.is_bfv
+        _will_become(context, instance, instance.flavor, is_bfv)
+        super()._check_quota_unshelve_offloaded(
+            context, instance, request_spec
+        )
+
+    def restore(self, context: Any, instance: Any) -> None:
+        # Its disk is of no account, since it has kept its allocation.
+        _will_become(context, instance, instance.flavor, is_bfv=True)
+        super().restore(context, instance)
+
+
+def _will_become(
+    context: Any, instance: Any, flavor: Any, is_bfv: bool
+) -> None:
+    if _current.request:
+        _current.request.wanted = checks.Wanted(
+            context, flavor, is_bfv, instance=instance
+        )
+
+
+def _check_deltas(
+    request: _Request,
+    stock: Callable[..., None],
+    context: Any,
+    deltas: dict[str, int],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Legacy quota."""
+
+    def ask(amount: int | None = None) -> None:
+        asked = dict.fromkeys(deltas, amount) if amount else deltas
+        stock(context, asked, *args, **kwargs)
+
+    def ask_with_present_members(amount: int) -> None:
+        # Nova would count the members that it read as the request began.
+        if amount != admission.BEYOND_ANY_LIMIT:
+            rows = engine.rows(_MEMBERS_OF, group_id=args[0].id)
+            args[0].members = [row.instance_uuid for row in rows]
+        ask(amount)
+
+    if limit_utils.use_unified_limits() or not any(deltas.values()):
+        ask()
+    elif 'cores' in deltas:
+        too_much = functools.partial(ask, admission.BEYOND_ANY_LIMIT)
+        _admit_servers(request, deltas.get('instances') or 1, ask, too_much)
+    elif 'server_group_members' in deltas:
+        name, group = 'server_group_members', args[0]
+        _admit_rows(request, name, group.uuid, ask_with_present_members)
+    else:
+        _admit_rows(request, min(deltas), args[0], ask)
+
+
+def _enforce_db_limit(
+    request: _Request,
+    stock: Callable[..., None],
+    context: Any,
+    entity_type: str,
+    entity_scope: str,
+    delta: int,
+) -> None:
+    """Unified limits on key pairs, server groups and their members."""
+    ask = functools.partial(stock, context, entity_type, entity_scope)
+    if limit_utils.use_unified_limits() and delta:
+        _admit_rows(request, entity_type, entity_scope, ask)
+    else:
+        ask(delta)
+
+
+def _enforce_servers(
+    request: _Request, stock: Callable[..., int], *args: Any, **kwargs: Any
+) -> int:
+    """Unified limits on servers. Returns how many of a range fit."""
+    *subject, least, most = args
+
+    def ask(at_least: int, at_most: int) -> int:
+        with _as_current(None):  # Nova's function calls itself.
+            return stock(*subject, at_least, at_most, **kwargs)
+
+    if not limit_utils.use_unified_limits():
+        return ask(least, most)
+    beyond = admission.BEYOND_ANY_LIMIT
+    too_much = functools.partial(ask, beyond, beyond)
+    count: int = most
+    while True:
         try:
-            with contextlib.suppress(_Miscounted, leases.Lost):
-                return _admit_if_all_fits(
-                    context, wanted, min_count, provision
-                )
-            while True:
-                with contextlib.suppress(_Miscounted):
-                    return _admit_exactly(
-                        context, wanted, min_count, provision
-                    )
-                if time.monotonic() >= deadline:
-                    break
-                time.sleep(_RECOUNT_PAUSE)
-        except (leases.Timeout, leases.Lost):
-            pass
-        except placement.Unavailable:
-            raise errors.TryAgain(detail='Placement is unavailable.') from None
-        raise errors.TryAgain(
-            detail="Timed out counting the project's usage against its quota."
+            exactly = functools.partial(ask, count, count)
+            _admit_servers(request, count, exactly, too_much)
+            return count
+        except exception.OverQuota:
+            if count <= least:
+                raise
+        count = ask(least, count - 1)
+
+
+def _admit_servers(
+    request: _Request,
+    count: int,
+    ask: Callable[[], object],
+    ask_too_much: Callable[[], object],
+) -> None:
+    wanted = request.wanted
+    if not wanted:
+        ask()
+        return
+    check = checks.Servers(wanted, count, ask, ask_too_much)
+    if request.admit(check) and wanted.instance:
+        # This runs just before the reservation ends.
+        request.held.callback(
+            changes.record,
+            wanted.project_id,
+            wanted.context.request_id,
+            dataclasses.replace(
+                check.size, instance_uuid=wanted.instance.uuid
+            ),
         )
 
-    def _get_volumes_for_bdms(self, *args: Any, **kwargs: Any) -> Any:
-        # Nova's first step after its checks, and the first that may be slow.
-        admission = usage.current.admission
-        if admission:
-            usage.current.admission = None
-            admission.on_admitted()
-        return super()._get_volumes_for_bdms(*args, **kwargs)
 
-
-def _admit_if_all_fits(
-    context: Any,
-    wanted: unbuilt.Unbuilt,
-    min_count: int,
-    provision: Callable[[int], Any],
-) -> Any:
-    """The usual case. The turn does not cover the count, which may be slow."""
-    with contextlib.ExitStack() as reservation:
-        with leases.hold(f'quota:{context.project_id}') as turn:
-            admission = usage.Admission(context, exact=False)
-            reserved = reservation.enter_context(_reserve(context, wanted))
-            turn.check()
-        # If we stalled, a request that did not count us has taken it away.
-        admission.on_admitted = reserved.check
-        with _counting(admission, recount=min_count < wanted.count):
-            return provision(wanted.count)
-
-
-def _admit_exactly(
-    context: Any,
-    wanted: unbuilt.Unbuilt,
-    min_count: int,
-    provision: Callable[[int], Any],
-) -> Any:
-    """Near the limit: count while no other request can be admitted."""
-    with contextlib.ExitStack() as reservation, contextlib.ExitStack() as held:
-        turn = held.enter_context(leases.hold(f'quota:{context.project_id}'))
-        admission = usage.Admission(context, exact=True)
-
-        def trade_turn_for_reservation() -> None:
-            # Given a range, counting too much would admit too few.
-            if min_count < wanted.count and not admission.was_exact():
-                raise _Miscounted()
-            reservation.enter_context(_reserve(context, wanted))
-            turn.check()
-            held.close()
-
-        admission.on_admitted = trade_turn_for_reservation
-        with _counting(admission):
-            return provision(min_count)
-
-
-def _reserve(context: Any, wanted: unbuilt.Unbuilt) -> Any:
-    name = unbuilt.reservation_prefix(context.project_id) + uuid.uuid4().hex
-    return leases.hold(name, note=wanted.as_note())
-
-
-@contextlib.contextmanager
-def _counting(
-    admission: usage.Admission, recount: bool = False
-) -> Iterator[None]:
-    """Let a refusal stand only if the count behind it was exact."""
-    usage.current.admission = admission
-    try:
-        yield
-    except exception.TooManyInstances:
-        if usage.current.admission and (recount or not admission.was_exact()):
-            raise _Miscounted() from None
-        raise
-    finally:
-        usage.current.admission = None
-
-
-def _has_no_quotas() -> bool:
-    return bool(CONF.quota.driver == 'nova.quota.NoopQuotaDriver')
+def _admit_rows(
+    request: _Request, name: str, owner: str, ask: Callable[[int], object]
+) -> None:
+    check = checks.Rows(name, owner, request.count, ask)
+    if check.turn in request.passed:
+        ask(1)
+    else:
+        request.admit(check)

@@ -1,11 +1,11 @@
 import threading
 
-from nova import objects
 from nova.compute import api as compute_api
 from nova.conductor import manager
 from oslo_limit import fixture as limit_fixture
 from oslo_utils.fixture import uuidsentinel as uuids
 
+from nova_saferaces.api import usage
 from nova_saferaces.db import leases
 from tests.functional import base
 from tests.functional import interleave
@@ -51,6 +51,8 @@ class QuotaTestCase(base.Cloud):
                 'class:DISK_GB',
                 'server_metadata_items',
                 'server_injected_files',
+                'server_groups',
+                'server_group_members',
             ),
             10**6,
         )
@@ -125,7 +127,7 @@ class Admission(QuotaTestCase):
     def test_a_slow_count_does_not_either(self):
         self.flags(instances=10, group='quota')
         slow = interleave.Gate()
-        self.wrap(objects.Quotas, 'get_all_by_project_and_user', slow.before)
+        self.wrap(usage.Count, 'in_cells', slow.before)
         first = interleave.start(self.ask_to_boot)
         slow.wait_until_reached()
 
@@ -138,7 +140,7 @@ class Admission(QuotaTestCase):
         self.flags(instances=1, group='quota')
         go = self.hold_back_builds()
         stall = interleave.Gate()
-        self.wrap(objects.Quotas, 'get_all_by_project_and_user', stall.before)
+        self.wrap(usage.Count, 'in_cells', stall.before)
         stalled = interleave.start(self.ask_to_boot)
         stall.wait_until_reached()
         interleave.expire_leases('admitted:')
@@ -160,6 +162,7 @@ class Admission(QuotaTestCase):
         self.all_settled()
 
     def test_a_timed_out_turn_is_a_503(self):
+        self.flags(instances=10, group='quota')
         self.options(lease_wait=0)
         with leases.hold(f'quota:{self.api.project_id}'):
             self.assertEqual(503, self.ask_to_boot().status_code)

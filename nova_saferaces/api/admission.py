@@ -1,0 +1,147 @@
+"""Makes one of Nova's quota checks hold for requests that overlap.
+
+A request writes a reservation, reads those of the others, and has Nova check
+with them added. Of two requests, at least one sees the other. The sum may be
+too high, so a request that fits waits for nobody, and one that does not is
+counted again, exactly, while the other such requests wait for their turn.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator
+import contextlib
+import threading
+import time
+import uuid
+
+import cachetools
+from nova import exception
+from oslo_config import cfg
+import tenacity
+
+from nova_saferaces.api import errors
+from nova_saferaces.db import leases
+from nova_saferaces.db import schema
+
+CONF = cfg.CONF
+
+#: More than any limit that Nova or keystone can store.
+BEYOND_ANY_LIMIT = 2**32
+
+# The turn only orders requests, so it is safe to take from a slow holder.
+_TURN_TERM = 5
+# Seconds for which a refusal waits in case a request under way is undone.
+_PATIENCE = 2
+
+# Where a limit was found lately. A stale entry only costs a reservation.
+_limited: cachetools.TTLCache[str, bool] = cachetools.TTLCache(10000, ttl=60)
+_limited_lock = threading.Lock()
+
+
+class Miscounted(Exception):
+    """Nova refused, but on a count that may be too high."""
+
+
+class Check(abc.ABC):
+    """One call of Nova's that raises OverQuota."""
+
+    def __init__(self, scope: str) -> None:
+        self.turn = f'quota:{scope}'
+        self.prefix = f'admitted:{scope}:'
+
+    @abc.abstractmethod
+    def note(self) -> str:
+        """What the request asks for, as its reservation says it."""
+
+    @abc.abstractmethod
+    def run_beyond_any_limit(self) -> None:
+        """Ask for so much that Nova refuses unless no limit applies."""
+
+    @abc.abstractmethod
+    def run(self, others: list[str | None], exact: bool) -> None:
+        """Add the reservations with these notes. May raise Miscounted."""
+
+    def reservations(self) -> list[str | None]:
+        return leases.survivors(self.prefix)
+
+
+def admit(check: Check, held: contextlib.ExitStack) -> bool:
+    """Raise Nova's refusal, or reserve until `held` is closed.
+
+    Returns False, with nothing reserved, if no limit applies.
+    """
+    with _limited_lock:
+        is_known = check.turn in _limited
+    if not is_known and not _has_limit(check):
+        return False
+    with errors.outage_is_503():
+        schema.ensure()
+        began = time.monotonic()
+        with contextlib.suppress(Miscounted, leases.Lost):
+            held.enter_context(_reserved(check, exact=False))
+            return True
+        if is_known and not _has_limit(check):
+            return False
+        try:
+            _reserve_in_turn(check, held, began)
+        except (Miscounted, leases.Lost, leases.Timeout):
+            raise errors.TryAgain(
+                detail='Timed out counting usage against the quota.'
+            ) from None
+        return True
+
+
+def forget_limits() -> None:
+    with _limited_lock:
+        _limited.clear()
+
+
+def _has_limit(check: Check) -> bool:
+    """If there is none, this was Nova's own check and cost nothing more."""
+    try:
+        check.run_beyond_any_limit()
+    except exception.OverQuota:
+        with _limited_lock:
+            _limited[check.turn] = True
+        return True
+    return False
+
+
+def _reserve_in_turn(
+    check: Check, held: contextlib.ExitStack, began: float
+) -> None:
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type((Miscounted, leases.Lost)),
+        stop=tenacity.stop_after_delay(CONF.saferaces.lease_wait),
+        wait=tenacity.wait_exponential(multiplier=0.02, max=0.5),
+        reraise=True,
+    )
+    def reserve() -> None:
+        if time.monotonic() > began + _PATIENCE:
+            # What does not fit by itself need not wait for a slow request.
+            check.run([], exact=True)
+        held.enter_context(_reserved(check, exact=True))
+
+    term = min(_TURN_TERM, CONF.saferaces.lease_term)
+    with leases.hold(check.turn, note='turn', term=term):
+        reserve()
+
+
+@contextlib.contextmanager
+def _reserved(check: Check, exact: bool) -> Iterator[None]:
+    note = check.note()
+    with leases.hold(check.prefix + uuid.uuid4().hex, note=note) as ours:
+        others = check.reservations()
+        if note in others:
+            others.remove(note)
+        try:
+            check.run(others, exact)
+        except exception.OverQuota:
+            # Another request may yet be refused, or be counted already.
+            if others:
+                raise Miscounted() from None
+            raise
+        # If we stalled, a request that did not count us has revoked it.
+        ours.check()
+        yield

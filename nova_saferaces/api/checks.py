@@ -1,0 +1,120 @@
+"""The two kinds of quota check: of servers' sizes, and of rows in a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+import dataclasses
+import functools
+from typing import Any
+
+from nova import context as nova_context
+from nova import exception
+from nova import objects
+from nova import utils
+
+from nova_saferaces.api import admission
+from nova_saferaces.api import unbuilt
+from nova_saferaces.api import usage
+from nova_saferaces.db import leases
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """What each of a request's servers is to become."""
+
+    context: nova_context.RequestContext
+    flavor: objects.Flavor
+    is_bfv: bool
+    #: A boot has an image, and any other request a server.
+    image: dict[str, Any] | None = None
+    instance: objects.Instance | None = None
+
+    @property
+    def project_id(self) -> str:
+        return str((self.instance or self.context).project_id)
+
+    def size(self, count: int) -> unbuilt.Unbuilt:
+        image = self.image or {}
+        if self.instance:
+            stored = self.instance.system_metadata
+            image = utils.get_image_from_system_metadata(stored)
+        user_id = (self.instance or self.context).user_id
+        return unbuilt.of_flavor(
+            self.flavor, image, self.is_bfv, user_id, count
+        )
+
+
+class Servers(admission.Check):
+    """Instances, cores, RAM and resource classes."""
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        count: int,
+        ask: Callable[[], object],
+        ask_too_much: Callable[[], object],
+    ) -> None:
+        """`count` is 0 if Nova's check leaves out the request itself."""
+        super().__init__(wanted.project_id)
+        self._wanted = wanted
+        self._count = count
+        self._ask = ask
+        self._ask_too_much = ask_too_much
+
+    @functools.cached_property
+    def size(self) -> unbuilt.Unbuilt:
+        return self._wanted.size(self._count or 1)
+
+    def note(self) -> str:
+        return self.size.as_note()
+
+    def reservations(self) -> list[str | None]:
+        # Release 0.2 counts before it reserves, in a turn that has no note.
+        if None in leases.survivors(self.turn):
+            raise admission.Miscounted()
+        return super().reservations()
+
+    def run_beyond_any_limit(self) -> None:
+        self._ask_too_much()
+
+    def run(self, others: list[str | None], exact: bool) -> None:
+        count = usage.Count(
+            self._wanted.context,
+            self._wanted.project_id,
+            unbuilt.of_notes(others),
+            exact,
+            unchecked=None if self._count else self.size,
+        )
+        try:
+            with count.added():
+                self._ask()
+        except exception.OverQuota:
+            if others or not count.was_exact():
+                raise admission.Miscounted() from None
+            raise
+
+
+class Rows(admission.Check):
+    """Key pairs, server groups and their members, which the API itself adds.
+
+    Nova checks for one at a time; `ask` has it check for a given number.
+    """
+
+    def __init__(
+        self, name: str, owner: str, count: int, ask: Callable[[int], object]
+    ) -> None:
+        # An admin may give any user ID, and a lease's name has a length.
+        super().__init__(f'{name}:{owner[:64]}')
+        self._count = count
+        self._ask = ask
+
+    def note(self) -> str:
+        return str(self._count)
+
+    def run_beyond_any_limit(self) -> None:
+        self._ask(admission.BEYOND_ANY_LIMIT)
+
+    def run(self, others: list[str | None], exact: bool) -> None:
+        reserved = sum(int(n) for n in others if n and n.isdecimal())
+        # Nova's checks of the request's later rows will not see the others.
+        self._ask(reserved + self._count if reserved else 1)
