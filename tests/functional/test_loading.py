@@ -164,7 +164,7 @@ class Starting(LoadingTestCase):
 
     def test_a_nova_that_differs_stops_the_service_that_relies_on_it(self):
         for binary, owner, name in (
-            ('nova-api', compute_api.API.__mro__[1], '_get_volumes_for_bdms'),
+            ('nova-api', compute_api.API.__mro__[1], '_provision_instances'),
             (
                 'nova-conductor',
                 conductor_manager.ComputeTaskManager,
