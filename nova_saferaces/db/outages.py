@@ -75,7 +75,8 @@ def ride_out(work: Callable[[], T], kind: str = 'read') -> T:
     try:
         result = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_passing),
-            stop=lambda state: _has_lasted(state, kind),
+            # Older releases of tenacity go by the name of the parameter.
+            stop=lambda retry_state: _has_lasted(retry_state, kind),
             wait=_PAUSE,
             reraise=True,
         )(work)
