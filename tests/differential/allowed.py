@@ -1,0 +1,38 @@
+"""The only ways in which protected Nova may differ from stock Nova.
+
+Each is a promise of docs/guarantees.md, quoted, with a test of whether a
+difference is that promise being kept.
+"""
+
+import dataclasses
+
+from tests.differential import history
+
+
+def _every_node_follows_its_host(call, stock, ours):
+    """Stock looks for a provider with the host's name, and Ironic has none."""
+    is_added = call.operation == 'add_to_aggregate'
+    if not (is_added or call.operation == 'remove_from_aggregate'):
+        return False
+    host = call.arguments['host']
+    before = stock.state.provider_aggregates
+    nodes = {n for n in before[call.target] if history.host_of(n) != host}
+    if is_added:
+        nodes |= {f'{host}-node0', f'{host}-node1'}
+    expected = dataclasses.replace(
+        stock.state, provider_aggregates={**before, call.target: sorted(nodes)}
+    )
+    return stock.statuses == [200] and ours == ([200], expected)
+
+
+#: For one call at a time: (promise, test(call, stock's outcome, ours)).
+DIFFERENCES = (
+    (
+        'Nova and placement agree on membership, for every node of a host.',
+        _every_node_follows_its_host,
+    ),
+)
+
+#: For a call that is refused only in an overlap:
+#: (promise, test(call, overlap, layout, state before)).
+REFUSALS = ()

@@ -1,0 +1,140 @@
+"""Runs one history on both clouds, and judges it."""
+
+import contextlib
+import itertools
+
+from tests.differential import allowed
+from tests.differential import history
+from tests.differential import process
+from tests.differential import rules
+
+
+class Difference(AssertionError):
+    def __init__(self, layout, steps, lines):
+        super().__init__('\n'.join([history.as_python(layout, steps), *lines]))
+        self.layout = layout
+        self.steps = steps
+
+
+class Comparison:
+    def __init__(self, stock, protected, tally):
+        self._stock = stock
+        self._protected = protected
+        self._tally = tally
+        #: That of both clouds, since a history ends where they part.
+        self.state = None
+
+    def run(self, layout, steps):
+        self._layout, self._steps = layout, []
+        self._tally.count_cloud(layout)
+        with self._stock.copy(), self._protected.copy():
+            self.state = self._stock.ask('build', layout)
+            self._require(
+                _unlike(self.state, self._protected.ask('build', layout))
+            )
+            for step in steps:
+                self._steps.append(step)
+                if isinstance(step, history.Overlap):
+                    self._compare_overlap(step)
+                elif not self._compare_call(step):
+                    break
+
+    def _require(self, problems):
+        if problems:
+            raise Difference(self._layout, self._steps, problems)
+
+    def _is_promised(self, promises, *evidence):
+        for promise, applies in promises:
+            if applies(*evidence):
+                self._tally.count('allowed', promise)
+                return True
+        return False
+
+    def _compare_call(self, call):
+        """Returns whether the clouds are still alike."""
+        stock = self._stock.ask('run_call', call)
+        ours = self._protected.ask('run_call', call)
+        (status,) = stock.statuses
+        refusal = rules.refusal(call, status, self.state, stock.state)
+        self._tally.count('refused' if refusal else 'done', call.operation)
+        self.state = stock.state
+        if stock == ours:
+            return True
+        if not self._is_promised(allowed.DIFFERENCES, call, stock, ours):
+            self._require(
+                [
+                    f'HTTP: stock {stock.statuses}, protected {ours.statuses}',
+                    *_unlike(stock.state, ours.state),
+                ]
+            )
+        return False
+
+    def _compare_overlap(self, overlap):
+        with self._protected.copy():
+            statuses, end = self._protected.ask('run_overlap', overlap)
+        refused = {}
+        for call, status in zip(overlap.calls, statuses):
+            self._tally.count('overlapped', call.operation)
+            if why := rules.refusal(call, status, self.state, end):
+                refused[call] = why
+        broken = rules.broken(end) - rules.broken(self.state)
+
+        # What some serial order refuses or breaks is not held against us.
+        # A call is likeliest to be refused when it comes last.
+        calls = sorted(overlap.calls, key=refused.__contains__)
+        for order in itertools.permutations(calls):
+            if not (refused or broken):
+                return
+            refused_too, serial_end = self._run_in_turn(order)
+            refused = {
+                k: v for k, v in refused.items() if k not in refused_too
+            }
+            broken -= rules.broken(serial_end)
+        problems = sorted(broken) + [
+            f'{call} is refused ({why}), but in no serial order on stock'
+            for call, why in refused.items()
+            if not self._is_promised(
+                allowed.REFUSALS, call, overlap, self._layout, self.state
+            )
+        ]
+        self._require(
+            problems and problems + _unlike(self.state, end, 'before', 'after')
+        )
+
+    def _run_in_turn(self, calls):
+        """On a copy of stock: the calls that are refused, and the end."""
+        self._tally.count('other', 'serial orders')
+        refused, state = [], self.state
+        with self._stock.copy():
+            for call in calls:
+                before = state
+                (status,), state = self._stock.ask('run_call', call)
+                if rules.refusal(call, status, before, state):
+                    refused.append(call)
+        return refused, state
+
+    def without_needless_steps(self, difference):
+        """Hypothesis may run out of time before it has dropped them all."""
+        for step in reversed(difference.steps[:-1]):
+            fewer = [kept for kept in difference.steps if kept is not step]
+            try:
+                # A step may name a host or a group that no longer exists.
+                with contextlib.suppress(process.CloudFailed):
+                    self.run(difference.layout, fewer)
+            except Difference as shorter:
+                difference = shorter
+        return difference
+
+
+def _unlike(one, other, one_name='stock', other_name='protected'):
+    lines = []
+    for part, values in vars(one).items():
+        others = getattr(other, part)
+        for key in sorted({*values, *others}):
+            if values.get(key) != others.get(key):
+                lines += [
+                    f'{part}[{key!r}]',
+                    f'  {one_name:>9}: {values.get(key)}',
+                    f'  {other_name:>9}: {others.get(key)}',
+                ]
+    return lines

@@ -1,0 +1,82 @@
+"""Protected Nova does what stock Nova does, on generated histories.
+
+DIFFERENTIAL_HISTORIES is how many to run, and DIFFERENTIAL_SEED picks them.
+"""
+
+import atexit
+import functools
+import math
+import os
+
+import hypothesis
+from hypothesis import strategies as st
+import testtools
+from testtools import content
+
+from tests.differential import cloud
+from tests.differential import compare
+from tests.differential import generate
+from tests.differential import history
+from tests.differential import process
+from tests.differential import tally
+
+HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 32))
+SEED = os.environ.get('DIFFERENTIAL_SEED', '0')
+
+
+@functools.cache
+def clouds():
+    """Stock and protected. Each history runs on copies of them."""
+    processes = []
+    for side in ('stock', 'with_plugin'):
+        processes.append(process.Process(cloud.Cloud(side)))
+        atexit.register(processes[-1].close)
+        processes[-1].ask('start')
+    return processes
+
+
+class Case(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.tally = tally.Tally()
+        self.comparison = compare.Comparison(*clouds(), self.tally)
+
+    def replay(self, layout, *steps):
+        self.comparison.run(layout, steps)
+
+
+class Generated(Case):
+    def check(self, hardware):
+        @hypothesis.seed(f'{hardware} {SEED}')
+        @hypothesis.settings(
+            max_examples=math.ceil(HISTORIES / len(history.HARDWARE)),
+            phases=['generate', 'shrink'],
+            database=None,
+            deadline=None,
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+        @hypothesis.given(generate.layouts(hardware), st.data())
+        def clouds_agree(layout, data):
+            steps = generate.Steps(data, layout, lambda: self.comparison.state)
+            self.comparison.run(layout, steps)
+
+        try:
+            clouds_agree()
+        except compare.Difference as found:
+            raise self.comparison.without_needless_steps(found) from None
+        # stestr shows this detail of a test that passes.
+        self.addDetail('stdout', content.text_content(str(self.tally)))
+
+    def test_plain_hosts(self):
+        self.check('plain')
+
+    def test_numa_and_pinning(self):
+        self.check('numa')
+
+    def test_pci_and_vgpu(self):
+        self.check('devices')
+
+    def test_bare_metal(self):
+        self.check('ironic')
