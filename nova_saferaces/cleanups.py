@@ -29,6 +29,7 @@ class _Cleanup:
     what: str
     work: Callable[[], object]
     began: float
+    failure: str | None = None
 
 
 _waiting: collections.deque[_Cleanup] = collections.deque()
@@ -37,19 +38,20 @@ _starting = threading.Lock()
 _thread: threading.Thread | None = None
 
 
-def run(what: str, work: Callable[[], object]) -> None:
-    """Run `work`, which must be safe to repeat. Never raises or waits.
+def run(what: str, work: Callable[[], object]) -> bool:
+    """Run `work`, which must be safe to repeat; False if it has to wait.
 
-    `what` ends the sentence "Cannot yet ...".
+    Never raises. `what` ends the sentence "Cannot yet ...".
     """
     cleanup = _Cleanup(what, work, time.monotonic())
-    failure = _attempt(cleanup)
-    if failure and len(_waiting) >= _MOST_WAITING:
-        LOG.error('Cannot %s, and too many others wait: %s', what, failure)
-    elif failure:
-        LOG.warning('Cannot yet %s: %s', what, failure)
+    if _attempt(cleanup):
+        return True
+    if len(_waiting) < _MOST_WAITING:
         _waiting.append(cleanup)
         _start_thread()
+    else:
+        LOG.error('Too many clean-ups wait; not trying again to %s', what)
+    return False
 
 
 def retry() -> None:
@@ -57,11 +59,10 @@ def retry() -> None:
     with _retrying:
         for _ in range(len(_waiting)):
             cleanup = _waiting.popleft()
-            failure = _attempt(cleanup)
-            if not failure:
+            if _attempt(cleanup):
                 LOG.info('Managed to %s', cleanup.what)
             elif time.monotonic() - cleanup.began > _LONGEST_WAIT:
-                LOG.error('Giving up trying to %s: %s', cleanup.what, failure)
+                LOG.error('Giving up trying to %s', cleanup.what)
             else:
                 _waiting.append(cleanup)
 
@@ -72,14 +73,17 @@ def forget() -> None:
         _waiting.clear()
 
 
-def _attempt(cleanup: _Cleanup) -> str | None:
-    """Why it failed, if it did."""
+def _attempt(cleanup: _Cleanup) -> bool:
     try:
         with outages.not_waiting():
             cleanup.work()
     except Exception as error:
-        return causes.describe(error)
-    return None
+        failure = causes.describe(error)
+        if failure != cleanup.failure:
+            LOG.warning('Cannot yet %s: %s', cleanup.what, failure)
+        cleanup.failure = failure
+        return False
+    return True
 
 
 def _start_thread() -> None:

@@ -97,6 +97,13 @@ nova.compute.rpcapi:ComputeAPI.build_and_run_instance(self, ctxt, instance,
     host, image, request_spec, filter_properties, admin_password,
     injected_files, requested_networks, security_groups, block_device_mapping,
     node, ...)
+nova.compute.rpcapi:ComputeAPI.prep_resize
+nova.compute.rpcapi:ComputeAPI.prep_snapshot_based_resize_at_dest
+nova.compute.rpcapi:ComputeAPI.live_migration
+nova.compute.rpcapi:ComputeAPI.rebuild_instance
+nova.compute.rpcapi:ComputeAPI.unshelve_instance
+nova.compute.rpcapi:ComputeAPI.start_instance
+nova.conductor.manager:targets_cell(fn)
 nova.conductor.manager:ConductorManager.additional_endpoints
 nova.conductor.manager:ConductorManager.compute_task_mgr
 nova.conductor.manager:ComputeTaskManager.compute_rpcapi
@@ -113,6 +120,10 @@ nova.conductor.manager:ComputeTaskManager.build_instances(self, context,
 nova.conductor.manager:ComputeTaskManager.rebuild_instance(self, context,
     instance, orig_image_ref, image_ref, injected_files, new_pass,
     orig_sys_metadata, bdms, recreate, ...)
+nova.conductor.manager:ComputeTaskManager.unshelve_instance(self, context,
+    instance, ...)
+nova.conductor.manager:ComputeTaskManager._set_vm_state_and_notify(self,
+    context, instance_uuid, method, updates, ex, request_spec)
 nova.conductor.manager:ComputeTaskManager._schedule_instances(self, context,
     request_spec, instance_uuids, return_alternates)
 nova.conductor.manager:ComputeTaskManager._bury_in_cell0(self, context,

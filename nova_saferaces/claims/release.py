@@ -2,24 +2,66 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+import collections
+from collections.abc import (
+    Collection,
+    Iterable,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 import contextlib
+import datetime
+import itertools
 from typing import Any
 import uuid
 
+import cachetools
 from oslo_log import log as logging
+from oslo_utils import timeutils
 import sqlalchemy as sa
 
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
+from nova_saferaces.db import engine
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
 
 _BUSY = (leases.Timeout, allocations.Changed, allocations.Refused)
+_A_DAY = 86400
+# A migration that ended well has given its allocation up.
+_MAY_HOLD = sa.and_(
+    servers.MIGRATIONS.c.uuid.is_not(None),
+    servers.MIGRATIONS.c.status.not_in(
+        ('completed', 'confirmed', 'done', 'reverted')
+    ),
+)
+
+# The deleted servers that this process need not sweep again.
+_freed: MutableMapping[str, bool] = cachetools.TTLCache(100000, _A_DAY)
+
+
+def look_up_in_cell(context: Any, instance_uuid: str) -> servers.Server:
+    """In the database that `context` points at, which any conductor has."""
+    table = servers.INSTANCES
+    deleted = sa.select(table.c.id).where(
+        table.c.uuid == instance_uuid, table.c.deleted != 0
+    )
+
+    def read(conn: sa.engine.Connection) -> servers.Server:
+        if rows := servers.instance_rows(conn, [instance_uuid]):
+            return servers.from_row(rows[-1], context.cell_uuid)
+        if conn.execute(deleted).first():
+            return servers.Server(instance_uuid, deleted=True)
+        # Perhaps in another cell, so it proves nothing.
+        return servers.Server(instance_uuid, vm_state='unknown')
+
+    return outages.ride_out(lambda: servers.in_cell(context, read))
 
 
 def providers_to_keep(
@@ -33,7 +75,7 @@ def providers_to_keep(
     return sorted(providers)
 
 
-def abandon(facts: dict[str, journal.Facts]) -> list[journal.Entry]:
+def abandon(facts: Mapping[str, journal.Facts]) -> list[journal.Entry]:
     """Record that nobody waits for these servers' request any more.
 
     Schedulers then refuse or undo it, and the sweep watches for its claims.
@@ -55,6 +97,27 @@ def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
             LOG.info('Freed the claim of failed build %s', server.uuid)
 
 
+def free_deleted(context: Any, instance_uuid: str) -> None:
+    """Free a deleted server of the context's cell, and its migrations."""
+    table = servers.MIGRATIONS
+    query = sa.select(table.c.uuid).where(
+        table.c.instance_uuid == instance_uuid, _MAY_HOLD
+    )
+    migrations = servers.in_cell(
+        context, lambda conn: conn.execute(query).scalars().all()
+    )
+    _free_consumers(context, instance_uuid, migrations)
+
+
+def _free_consumers(
+    context: Any, instance_uuid: str, migration_uuids: Iterable[str]
+) -> None:
+    # The server last, since a rollback moves allocations to it.
+    for consumer in (*migration_uuids, instance_uuid):
+        if allocations.delete(context, consumer):
+            LOG.info('Freed %s of deleted server %s', consumer, instance_uuid)
+
+
 def free_destination(
     context: Any,
     instance_uuid: str,
@@ -72,9 +135,11 @@ def free_destination(
     if not held.owner or set(held.amounts) <= set(facts.kept):
         return
     server = servers.look_up_one(context, instance_uuid)
+    if server.reachable and server.deleted:
+        _free_consumers(context, instance_uuid, ())
+        return
     if (
         not server.reachable
-        or server.deleted
         or (server.epoch, server.host) != (facts.epoch, facts.source)
         or (must_be_idle and (server.task_state or server.is_moving))
     ):
@@ -119,17 +184,22 @@ def hand_back_source(
     if not source.owner:
         return
     held = allocations.read(context, instance_uuid)
-    server = servers.look_up_one(context, instance_uuid)
+    if engine.is_configured():
+        server = servers.look_up_one(context, instance_uuid)
+    else:
+        server = look_up_in_cell(context, instance_uuid)
     if not server.reachable:
         return
-    changes = [allocations.Change(str(facts.epoch), source, {})]
-    if not server.deleted:
-        if server.task_state or (server.epoch, server.host) != (
-            facts.epoch,
-            facts.source,
-        ):
-            return
-        changes.append(allocations.Change(server.uuid, held, source.amounts))
+    if server.deleted:
+        _free_consumers(context, instance_uuid, [str(facts.epoch)])
+        return
+    is_unchanged = (server.epoch, server.host) == (facts.epoch, facts.source)
+    if server.task_state or not is_unchanged:
+        return
+    changes = [
+        allocations.Change(str(facts.epoch), source, {}),
+        allocations.Change(server.uuid, held, source.amounts),
+    ]
     allocations.write(context, changes, source.owner)
     LOG.info('Finished undoing the failed move of %s', instance_uuid)
 
@@ -140,6 +210,28 @@ def sweep(context: Any) -> None:
     _sweep_builds(context, [entry for entry in due if not entry.facts.is_move])
     _sweep_moves(context, (entry for entry in due if entry.facts.is_move))
     journal.mark_swept(due)
+    _sweep_deleted(context)
+
+
+def _sweep_deleted(context: Any) -> None:
+    """Free the servers that were deleted while a host was moving them."""
+    table = servers.MIGRATIONS
+    since = timeutils.utcnow() - datetime.timedelta(seconds=_A_DAY)
+    query = sa.select(table.c.instance_uuid, table.c.uuid).where(
+        table.c.deleted != 0, table.c.deleted_at > since, _MAY_HOLD
+    )
+    answers = servers.ask_cells(
+        context, lambda _, conn: conn.execute(query).all()
+    )
+    moves = collections.defaultdict(list)
+    for instance_uuid, migration_uuid in itertools.chain(*answers.values()):
+        if instance_uuid not in _freed:
+            moves[instance_uuid].append(migration_uuid)
+    # After a cross-cell resize, the server may live on in another cell.
+    for server in servers.look_up(context, moves).values():
+        if server.reachable and (server.deleted or not server.tracked):
+            _free_consumers(context, server.uuid, moves[server.uuid])
+            _freed[server.uuid] = True
 
 
 def _sweep_builds(context: Any, entries: Sequence[journal.Entry]) -> None:

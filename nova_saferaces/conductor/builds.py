@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
+import contextlib
 from typing import Any
 
-from nova import context as nova_context
-from nova import exception
-from nova import objects
 from nova.conductor import manager
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
-from nova_saferaces import conf
+from nova_saferaces import cleanups
+from nova_saferaces import metrics
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import batches
 from nova_saferaces.conductor import delivery
+from nova_saferaces.conductor import failed_builds
 from nova_saferaces.conductor import give_up
-from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
 
@@ -36,11 +35,14 @@ class Builds(manager.ComputeTaskManager):
         tags: Any = None,
     ) -> None:
         uuids = [spec.instance_uuid for spec in request_specs]
-        with batches.start() as batch, delivery.of_build(uuids) as is_first:
-            if not is_first:
-                LOG.warning('Dropping a repeated build of %s', uuids[0])
-                return
+        message = delivery.Delivery(uuids)
+        with batches.start() as batch, contextlib.ExitStack() as stack:
+            stack.callback(message.end)
             try:
+                if not message.is_first():
+                    LOG.warning('Dropping a repeated build of %s', uuids[0])
+                    metrics.count(metrics.DUPLICATE_ABSORBED)
+                    return
                 super().schedule_and_build_instances(
                     context,
                     build_requests,
@@ -55,25 +57,20 @@ class Builds(manager.ComputeTaskManager):
             except db_exc.DBDuplicateEntry:
                 raise  # A stock conductor is building these servers too.
             except Exception as error:
-                for request, spec in zip(build_requests, request_specs):
-                    if conf.is_on('release_claims') and batch.is_stranded(
-                        spec.instance_uuid
-                    ):
-                        self._fail_undispatched(
-                            context,
-                            error,
-                            request,
-                            spec,
-                            batch.hosts[spec.instance_uuid],
-                            block_device_mapping,
-                            tags,
-                        )
+                failed = failed_builds.FailedBuild(
+                    self, context, error, block_device_mapping, tags, batch
+                )
+                # No repeat may build the servers while they are being ended.
+                stack.pop_all()
+                failed.end(zip(build_requests, request_specs), message.end)
                 raise
-            # Nova frees a server that was deleted while it was scheduled, but
-            # does not notice if placement cannot be reached.
-            if conf.is_on('release_claims'):
-                for uuid in _deleted_among(filter(batch.is_stranded, uuids)):
-                    give_up.free_unbuilt(context, uuid)
+        # Nova frees a server that was deleted while it was scheduled, but
+        # does not notice if placement cannot be reached.
+        skipped = list(filter(batch.is_stranded, uuids))
+        cleanups.run(
+            f'free the deleted servers built with {uuids[0]}',
+            lambda: _free_deleted(context, skipped),
+        )
 
     def _schedule_instances(
         self,
@@ -103,7 +100,6 @@ class Builds(manager.ComputeTaskManager):
     ) -> None:
         uuids = {request.instance_uuid for request in build_requests or ()}
         uuids.update(instance.uuid for instance in instances or ())
-        batches.mark_done(uuids)
         try:
             super()._bury_in_cell0(
                 context,
@@ -115,9 +111,8 @@ class Builds(manager.ComputeTaskManager):
                 tags,
             )
         finally:
-            if conf.is_on('release_claims'):
-                schema.ensure()
-                give_up.free_buried(context, uuids)
+            give_up.free_buried(context, uuids)
+        batches.mark_done(uuids)
 
     def _delete_build_request(
         self, context: Any, build_request: Any, *args: Any, **kwargs: Any
@@ -141,15 +136,12 @@ class Builds(manager.ComputeTaskManager):
         cell_mapping_cache: Any,
     ) -> None:
         batch = batches.current()
-        failed: list[str] = []
-        if batch and conf.is_on('release_claims'):
-            # Nova passes in the dispatched servers too, and skips a None.
-            instances = [
-                None if not each or each.uuid in batch.done else each
-                for each in instances
-            ]
-            failed = [instance.uuid for instance in instances if instance]
-            batches.mark_done(failed)
+        # Nova passes in the dispatched servers too, and skips a None.
+        instances = [
+            None if not each or (batch and each.uuid in batch.done) else each
+            for each in instances
+        ]
+        failed = [instance.uuid for instance in instances if instance]
         # First, so that a server seen in ERROR holds nothing.
         for uuid in failed:
             give_up.free_unbuilt(context, uuid)
@@ -163,60 +155,10 @@ class Builds(manager.ComputeTaskManager):
             tags,
             cell_mapping_cache,
         )
-
-    def _fail_undispatched(
-        self,
-        context: Any,
-        error: Exception,
-        build_request: Any,
-        spec: Any,
-        host: str,
-        block_device_mapping: Any,
-        tags: Any,
-    ) -> None:
-        """End a server that Nova would leave in BUILD for ever."""
-        uuid = spec.instance_uuid
-        try:
-            instance, cell = _created(context, uuid, host)
-            if instance:
-                self._cleanup_build_artifacts(
-                    context,
-                    error,
-                    [instance],
-                    [build_request],
-                    [spec],
-                    block_device_mapping,
-                    tags,
-                    {uuid: cell},
-                )
-            elif _deleted_among([uuid]):
-                give_up.free_unbuilt(context, uuid)
-            else:
-                self._bury_in_cell0(
-                    context,
-                    spec,
-                    error,
-                    build_requests=[build_request],
-                    block_device_mapping=block_device_mapping,
-                    tags=tags,
-                )
-        except Exception:
-            LOG.exception('Cannot end the failed build of server %s', uuid)
+        batches.mark_done(failed)
 
 
-def _deleted_among(instance_uuids: Iterable[str]) -> list[str]:
-    found = servers.look_up_mappings(list(instance_uuids)).values()
-    return [each.uuid for each in found if each.deleted or not each.tracked]
-
-
-def _created(context: Any, instance_uuid: str, host: str) -> tuple[Any, Any]:
-    """The server's record and cell, if it got as far as having them."""
-    try:
-        cell = objects.HostMapping.get_by_host(context, host).cell_mapping
-        with nova_context.target_cell(context, cell) as cell_context:
-            instance = objects.Instance.get_by_uuid(
-                cell_context, instance_uuid, expected_attrs=['flavor']
-            )
-    except exception.NotFound:
-        return None, None
-    return instance, cell
+def _free_deleted(context: Any, instance_uuids: Collection[str]) -> None:
+    for server in servers.look_up_mappings(instance_uuids).values():
+        if server.deleted or not server.tracked:
+            give_up.free_unbuilt(context, server.uuid)

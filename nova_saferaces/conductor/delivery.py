@@ -6,37 +6,40 @@ the running one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-import contextlib
+from collections.abc import Sequence
 
-from nova_saferaces import conf
-from nova_saferaces import metrics
+from oslo_log import log as logging
+
+from nova_saferaces import causes
 from nova_saferaces.claims import servers
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 from nova_saferaces.db import schema
+
+LOG = logging.getLogger(__name__)
 
 _A_DAY = 86400
 
 
-@contextlib.contextmanager
-def of_build(instance_uuids: Sequence[str]) -> Iterator[bool]:
-    """Yields whether it is the first. Any that comes meanwhile is not."""
-    if not conf.is_on('release_claims'):
-        yield True
-        return
-    schema.ensure()
-    # Never taken over: its holder may only have stalled, and Nova's steps
-    # cannot be run twice.
-    lease = leases.Lease(f'build:{min(instance_uuids)}', term=_A_DAY)
-    if not lease.try_acquire():
-        metrics.count(metrics.DUPLICATE_ABSORBED)
-        yield False
-        return
-    try:
-        found = servers.look_up_mappings(instance_uuids).values()
-        is_repeat = any(server.cell_uuid for server in found)
-        if is_repeat:
-            metrics.count(metrics.DUPLICATE_ABSORBED)
-        yield not is_repeat
-    finally:
-        lease.release()
+class Delivery:
+    """Any other that comes between `is_first` and `end` is a repeat."""
+
+    def __init__(self, instance_uuids: Sequence[str]) -> None:
+        self._instance_uuids = instance_uuids
+        # Never taken over: its holder may only have stalled, and Nova's
+        # steps cannot be run twice.
+        self._lease = leases.Lease(f'build:{min(instance_uuids)}', term=_A_DAY)
+
+    def is_first(self) -> bool:
+        try:
+            schema.ensure()
+            if not self._lease.try_acquire():
+                return False
+        except (*outages.ERRORS, schema.NotReady) as error:
+            # Repeats are rare, and Nova needs no lease to build.
+            LOG.warning('Building with no lease: %s', causes.describe(error))
+        found = servers.look_up_mappings(self._instance_uuids).values()
+        return not any(server.cell_uuid for server in found)
+
+    def end(self) -> None:
+        self._lease.release()

@@ -1,4 +1,4 @@
-"""Hands a build to its host, with all that a reschedule will need."""
+"""Hands a build or a move to its host, and notes that it was handed over."""
 
 from __future__ import annotations
 
@@ -28,11 +28,53 @@ def keeping_rules_of(group: Any) -> Iterator[None]:
         _current.rules = None
 
 
+@contextlib.contextmanager
+def noting_messages() -> Iterator[list[str]]:
+    """Yields a list of the messages that may have reached a host."""
+    _current.messages = []
+    try:
+        yield _current.messages
+    finally:
+        _current.messages = None
+
+
+def _note(message: str) -> None:
+    """Call before sending: a cast that raises may still be delivered."""
+    if getattr(_current, 'messages', None) is not None:
+        _current.messages.append(message)
+
+
 class ComputeAPI(rpcapi.ComputeAPI):
+    def prep_resize(self, *args: Any, **kwargs: Any) -> Any:
+        _note('prep_resize')
+        return super().prep_resize(*args, **kwargs)
+
+    def prep_snapshot_based_resize_at_dest(
+        self, *args: Any, **kwargs: Any
+    ) -> Any:
+        _note('prep_snapshot_based_resize_at_dest')
+        return super().prep_snapshot_based_resize_at_dest(*args, **kwargs)
+
+    def live_migration(self, *args: Any, **kwargs: Any) -> Any:
+        _note('live_migration')
+        return super().live_migration(*args, **kwargs)
+
+    def rebuild_instance(self, *args: Any, **kwargs: Any) -> Any:
+        _note('rebuild_instance')
+        return super().rebuild_instance(*args, **kwargs)
+
+    def unshelve_instance(self, *args: Any, **kwargs: Any) -> Any:
+        _note('unshelve_instance')
+        return super().unshelve_instance(*args, **kwargs)
+
+    def start_instance(self, *args: Any, **kwargs: Any) -> Any:
+        _note('start_instance')
+        return super().start_instance(*args, **kwargs)
+
     def build_and_run_instance(self, ctxt: Any, **kwargs: Any) -> Any:
+        _note('build_and_run_instance')
         batch = batches.current()
         if batch:
-            # Before the cast: one that raises may still have been delivered.
             batch.done.add(kwargs['instance'].uuid)
             if conf.is_on('ensure_retry'):
                 _ensure_retry(

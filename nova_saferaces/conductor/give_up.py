@@ -1,14 +1,21 @@
-"""Frees what a failed request, build or move claimed, or tells the sweep."""
+"""Frees what a failed request, build or move claimed.
+
+Nothing here raises, since the caller is reporting the failure that led here.
+What cannot be done at once is tried again, and is noted for the sweep in case
+this process ends first.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nova import exception
 from oslo_config import cfg
 from oslo_log import log as logging
 
+from nova_saferaces import causes
+from nova_saferaces import cleanups
 from nova_saferaces import conf
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
@@ -17,6 +24,7 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
 CONF = cfg.CONF
@@ -27,6 +35,7 @@ class Watch:
     """Notes, before a request is sent, what is not the request's to free."""
 
     def __init__(self, request: requests.Request) -> None:
+        """Raises NoValidHost, after which every caller of Nova's cleans up."""
         self._request = request
         self._facts = {}
         for uuid in request.instance_uuids:
@@ -36,27 +45,30 @@ class Watch:
                 self._facts[uuid] = request.facts(servers.Server(uuid, True))
 
     def give_up(self) -> None:
-        """Never raises: the caller is reporting the failure that led here."""
-        try:
-            release.abandon(self._facts)
-            # A build is freed once it is buried.
-            if self._request.is_move:
-                self._free_destinations()
-        except Exception as error:
-            LOG.warning('Cannot yet free what the request claimed: %r', error)
+        note_for_sweep(self._facts)
+        # A build is freed once it is buried.
+        if self._request.is_move:
+            try:
+                with outages.not_waiting():
+                    self._free_destinations()
+            except Exception as error:
+                cause = causes.describe(error)
+                LOG.warning('Cannot yet free what was claimed: %s', cause)
 
     def _before_move(self, instance_uuid: str) -> journal.Facts:
         context = self._request.context
-        server = servers.look_up_one(context, instance_uuid)
         try:
+            server = servers.look_up_one(context, instance_uuid)
             held = allocations.read(context, instance_uuid)
             kept = release.providers_to_keep(context, server, held)
+            return self._request.facts(server, kept=kept)
         except placement.Unavailable as error:
-            LOG.warning('Placement is unavailable: %s', error)
-            raise exception.NoValidHost(
-                reason='The placement service is unavailable.'
-            ) from None
-        return self._request.facts(server, kept=kept)
+            cause = causes.describe(error)
+            reason = 'The placement service is unavailable.'
+        except outages.ERRORS as error:
+            cause, reason = causes.describe(error), outages.MESSAGE
+        LOG.warning('Cannot schedule the move of %s: %s', instance_uuid, cause)
+        raise exception.NoValidHost(reason=reason)
 
     def _free_destinations(self) -> None:
         # Long enough for the lease of a dead scheduler to run out.
@@ -68,47 +80,53 @@ class Watch:
                 )
 
 
+def note_for_sweep(facts: Mapping[str, journal.Facts]) -> None:
+    """A cell's conductor has nowhere to note it."""
+    cleanups.run(
+        f'note the failed request of {min(facts)}',
+        lambda: schema.is_available() and release.abandon(facts),
+    )
+
+
 def free_buried(context: Any, instance_uuids: Collection[str]) -> None:
-    """Free servers now in cell0, or leave that to the sweep."""
-    try:
-        release.free_buried(context, instance_uuids)
-    except placement.Unavailable as error:
-        _leave_to_sweep(instance_uuids, error)
+    """Free those of the servers that are now in cell0."""
+    _free_builds(
+        instance_uuids, lambda: release.free_buried(context, instance_uuids)
+    )
 
 
 def free_unbuilt(context: Any, instance_uuid: str) -> None:
     """Free a server that this conductor holds and will send to no host."""
-    try:
-        allocations.delete(context, instance_uuid)
-    except placement.Unavailable as error:
-        _leave_to_sweep([instance_uuid], error)
+    _free_builds(
+        [instance_uuid], lambda: allocations.delete(context, instance_uuid)
+    )
 
 
-def _leave_to_sweep(instance_uuids: Collection[str], why: Exception) -> None:
-    """Never raises. A cell's conductor has to leave it to the audit."""
-    LOG.warning('Cannot yet free builds %s: %s', sorted(instance_uuids), why)
-    facts = {
-        uuid: requests.facts_of(servers.Server(uuid, True), is_move=False)
-        for uuid in instance_uuids
-    }
-    try:
-        if schema.is_available():
-            release.abandon(facts)
-    except Exception as error:
-        LOG.warning('Nor can that be noted for the sweep: %r', error)
+def _free_builds(uuids: Collection[str], free: Callable[[], object]) -> None:
+    if not uuids or not conf.is_on('release_claims'):
+        return
+    if not cleanups.run(f'free the failed build of {min(uuids)}', free):
+        note_for_sweep(
+            {
+                uuid: requests.facts_of(servers.Server(uuid, True), False)
+                for uuid in uuids
+            }
+        )
 
 
-def after_failed_move(context: Any, instance_uuid: str) -> None:
-    """Never raises: the caller is reporting the failure that led here."""
-    try:
-        if not conf.is_on('release_claims') or not schema.is_available():
-            return
-        server = servers.look_up_one(context, instance_uuid)
-        move = server.move
-        if not move or not move.has_failed or move.source != server.host:
-            return
-        facts = requests.facts_of(server, is_move=True, hand_back=True)
-        release.abandon({instance_uuid: facts})
-        release.hand_back_source(context, instance_uuid, facts)
-    except Exception as error:
-        LOG.warning('Cannot yet undo the move of %s: %r', instance_uuid, error)
+def free_if_deleted(context: Any, instance_uuid: str) -> None:
+    """Call after a claim, which may have come too late for a delete to free.
+
+    `context` points at the server's cell.
+    """
+
+    def free() -> None:
+        server = release.look_up_in_cell(context, instance_uuid)
+        if server.deleted:
+            release.free_deleted(context, instance_uuid)
+        elif server.task_state == 'deleting':
+            # The API frees a server first, and marks it deleted after.
+            raise causes.Failure('it is still being deleted')
+
+    if conf.is_on('release_claims'):
+        cleanups.run(f'free server {instance_uuid} if it is deleted', free)

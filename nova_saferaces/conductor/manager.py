@@ -12,13 +12,16 @@ from nova_saferaces import roster
 from nova_saferaces import sweep
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import reschedules
 from nova_saferaces.conductor import resend
 from nova_saferaces.db import outages
 
 
-class ComputeTaskManager(builds.Builds, reschedules.Reschedules, moves.Moves):
+class ComputeTaskManager(
+    builds.Builds, reschedules.Reschedules, moves.Moves, faults.Faults
+):
     def __init__(self) -> None:
         super().__init__()
         self.compute_rpcapi = dispatch.ComputeAPI()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+import contextlib
 from typing import Any
 
 from nova import exception
-from nova import objects
 from nova.conductor import manager
 from oslo_log import log as logging
 
-from nova_saferaces import conf
-from nova_saferaces.claims.request import field
+from nova_saferaces import cleanups
+from nova_saferaces.claims import request as requests
+from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import failed_moves
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
 
@@ -26,30 +30,32 @@ class Moves(manager.ComputeTaskManager):
     def _cold_migrate(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        try:
+        with self._moving(context, instance, 'migrate_server', 'resize_prep'):
             super()._cold_migrate(context, instance, *args, **kwargs)
-        except Exception:
-            give_up.after_failed_move(context, instance.uuid)
-            raise
 
     def _live_migrate(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        try:
+        with self._moving(context, instance, 'migrate_server', 'migrating'):
             super()._live_migrate(context, instance, *args, **kwargs)
-        except Exception:
-            give_up.after_failed_move(context, instance.uuid)
-            raise
 
     def rebuild_instance(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        try:
+        with contextlib.ExitStack() as stack:
+            if kwargs.get('recreate'):
+                stack.enter_context(
+                    self._moving(
+                        context, instance, 'rebuild_server', 'rebuilding'
+                    )
+                )
             super().rebuild_instance(context, instance, *args, **kwargs)
-        except Exception:
-            if kwargs.get('recreate') and conf.is_on('release_claims'):
-                _fail_evacuation(context, instance.uuid)
-            raise
+
+    def unshelve_instance(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._moving(context, instance, 'unshelve', 'unshelving'):
+            super().unshelve_instance(context, instance, *args, **kwargs)
 
     def _schedule_instances(
         self, context: Any, request_spec: Any, *args: Any, **kwargs: Any
@@ -62,22 +68,29 @@ class Moves(manager.ComputeTaskManager):
             raise
         except Exception as error:
             # Of the callers here, only an evacuation ignores a host.
-            is_evacuation = field(request_spec, 'ignore_hosts')
-            if not (is_evacuation and conf.is_on('release_claims')):
+            if not requests.field(request_spec, 'ignore_hosts'):
                 raise
             LOG.exception('Scheduling an evacuation failed')
-            raise exception.NoValidHost(
-                reason=f'Scheduling failed ({type(error).__name__}).'
-            ) from error
+            reason = f'Scheduling failed ({type(error).__name__}).'
+            if isinstance(error, outages.ERRORS):
+                reason = outages.MESSAGE
+            raise exception.NoValidHost(reason=reason) from error
 
-
-def _fail_evacuation(context: Any, instance_uuid: str) -> None:
-    """Left `accepted`, it has the source host destroy the guest on return."""
-    try:
-        migration = objects.Migration.get_by_instance_and_status(
-            context, instance_uuid, 'accepted'
-        )
-    except exception.MigrationNotFoundByStatus:
-        return
-    migration.status = 'error'
-    migration.save()
+    @contextlib.contextmanager
+    def _moving(
+        self, context: Any, instance: Any, method: str, task_state: str
+    ) -> Iterator[None]:
+        """`method` names it in notifications. The API set `task_state`."""
+        move = failed_moves.Move(self, context, instance, method, task_state)
+        try:
+            move.note_holdings()
+            with dispatch.noting_messages() as move.messages:
+                yield
+        except Exception as error:
+            move.error = error
+            raise
+        finally:
+            # Nova does not raise when it finds no host for an unshelve.
+            if move.error or not move.messages:
+                cleanups.run(f'undo the move of {instance.uuid}', move.undo)
+            give_up.free_if_deleted(context, instance.uuid)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any
 
 from nova.conductor import manager
 from oslo_log import log as logging
-import sqlalchemy as sa
 
+from nova_saferaces import cleanups
 from nova_saferaces import conf
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
+from nova_saferaces.claims import release
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import dispatch
+from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import give_up
 
 LOG = logging.getLogger(__name__)
@@ -40,39 +43,59 @@ class Reschedules(manager.ComputeTaskManager):
         **kwargs: Any,
     ) -> None:
         uuid = instances[0].uuid
-        if host_lists and conf.is_on('idempotent_claims'):
-            if _has_moved_on(_look_up(context, uuid), filter_properties):
-                LOG.warning('Dropping a repeated reschedule of %s', uuid)
-                return
-            host_lists = [_resumed(context, uuid, host_lists[0])]
-            _current.client = alternates.ClaimingClient(
-                request_spec, host_lists[0], has_no_host=True
-            )
         try:
-            with dispatch.keeping_rules_of(groups.group_of(request_spec)):
-                super().build_instances(
+            with dispatch.noting_messages() as messages:
+                if host_lists and conf.is_on('idempotent_claims'):
+                    server = release.look_up_in_cell(context, uuid)
+                    if _has_moved_on(server, filter_properties):
+                        LOG.warning(
+                            'Dropping a repeated reschedule of %s', uuid
+                        )
+                        return
+                    host_lists = [_resumed(context, uuid, host_lists[0])]
+                    _current.client = alternates.ClaimingClient(
+                        request_spec, host_lists[0], has_no_host=True
+                    )
+                with dispatch.keeping_rules_of(groups.group_of(request_spec)):
+                    super().build_instances(
+                        context,
+                        instances,
+                        image,
+                        filter_properties,
+                        *args,
+                        request_spec=request_spec,
+                        host_lists=host_lists,
+                        **kwargs,
+                    )
+        except Exception as error:
+            if not messages:
+                end = functools.partial(
+                    self._end_reschedule,
                     context,
-                    instances,
-                    image,
-                    filter_properties,
-                    *args,
-                    request_spec=request_spec,
-                    host_lists=host_lists,
-                    **kwargs,
+                    instances[0],
+                    error,
+                    request_spec,
+                    kwargs.get('requested_networks'),
                 )
+                cleanups.run(f'end the failed build of {uuid}', end)
+            raise
         finally:
             _current.client = None
-        # Nova claims the alternate, and only then notices a deletion.
-        if conf.is_on('release_claims') and _look_up(context, uuid).deleted:
-            give_up.free_unbuilt(context, uuid)
+            # Nova claims the alternate, and only then notices a deletion.
+            give_up.free_if_deleted(context, uuid)
+
+    def _end_reschedule(
+        self, context: Any, instance: Any, error: Exception, *args: Any
+    ) -> None:
+        """End a server that Nova would leave in BUILD for ever."""
+        if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
+            end = self._cleanup_when_reschedule_fails
+            faults.while_handling(error, end, context, instance, error, *args)
 
     def _cleanup_when_reschedule_fails(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if (
-            conf.is_on('release_claims')
-            and _look_up(context, instance.uuid).awaits_first_host
-        ):
+        if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
             give_up.free_unbuilt(context, instance.uuid)
         super()._cleanup_when_reschedule_fails(
             context, instance, *args, **kwargs
@@ -85,30 +108,6 @@ class Reschedules(manager.ComputeTaskManager):
                 task.request_spec, task.host_list
             )
         return task
-
-
-def _look_up(context: Any, instance_uuid: str) -> servers.Server:
-    """In the cell's database, which every conductor has."""
-    table = servers.INSTANCES
-    query = sa.select(
-        table.c.host,
-        table.c.node,
-        table.c.vm_state,
-        table.c.task_state,
-        table.c.deleted,
-    ).where(table.c.uuid == instance_uuid)
-    row = servers.in_cell(context, lambda conn: conn.execute(query).first())
-    if row is None:
-        # Perhaps in another cell, so it proves nothing.
-        return servers.Server(instance_uuid, vm_state='unknown')
-    return servers.Server(
-        instance_uuid,
-        deleted=bool(row.deleted),
-        host=row.host,
-        nodename=row.node,
-        vm_state=row.vm_state,
-        task_state=row.task_state,
-    )
 
 
 def _has_moved_on(server: servers.Server, properties: Any) -> bool:

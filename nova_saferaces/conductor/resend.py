@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+import contextlib
+import threading
 import time
 from typing import Any
 
@@ -19,6 +21,7 @@ from nova_saferaces import conf
 from nova_saferaces import presence
 from nova_saferaces.claims import request as requests
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
 CONF = cfg.CONF
@@ -28,6 +31,8 @@ _UNANSWERED = (messaging.MessagingTimeout, messaging.MessageDeliveryFailure)
 _PING_TIMEOUT = 5
 # After an unanswered ping, how long requests go without another.
 _PING_PAUSE = 30
+# A scheduler that stops serves its topic for a second after its last ping.
+_LOOK_LASTS = 0.5
 
 
 class QueryClient(query.SchedulerQueryClient):
@@ -48,6 +53,10 @@ class QueryClient(query.SchedulerQueryClient):
             )
         ).prepare(timeout=_PING_TIMEOUT)
         self._silent: tuple[frozenset[str], float] = (frozenset(), 0)
+        self._announced: frozenset[str] = frozenset()
+        self._looking = threading.Lock()
+        self._look_again_at = 0.0
+        self._is_served = False
 
     def select_destinations(
         self,
@@ -96,7 +105,18 @@ class QueryClient(query.SchedulerQueryClient):
         """Whether a scheduler that only claims once is there to ask."""
         if not conf.is_on('resend_requests'):
             return False
-        announced = presence.announced()
+        # The requests of a burst share one look.
+        with self._looking:
+            if time.monotonic() >= self._look_again_at:
+                self._is_served = self._is_topic_served(context)
+                self._look_again_at = time.monotonic() + _LOOK_LASTS
+            return self._is_served
+
+    def _is_topic_served(self, context: Any) -> bool:
+        # If the database does not say, the last that it said will do.
+        with contextlib.suppress(*outages.ERRORS), outages.not_waiting():
+            self._announced = presence.announced()
+        announced = self._announced
         silent, until = self._silent
         if not announced or (announced <= silent and time.monotonic() < until):
             return False
