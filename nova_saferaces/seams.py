@@ -30,6 +30,7 @@ nova.db.api.models:InstanceMapping.queued_for_delete
 nova.db.main.api:get_context_manager(context)
 nova.db.main.models:ComputeNode.hypervisor_hostname
 nova.db.main.models:Instance.task_state
+nova.db.main.models:InstanceSystemMetadata.key
 nova.db.main.models:Migration.dest_node
 nova.context:scatter_gather_cells(context, cell_mappings, timeout, fn, ...)
 nova.manager:Manager.service_name

@@ -5,40 +5,60 @@ from __future__ import annotations
 from typing import Any
 
 from nova import objects
+from oslo_log import log as logging
+from oslo_versionedobjects import exception as object_exc
 
 from nova_saferaces.claims.request import field
+from nova_saferaces.db import journal
+
+LOG = logging.getLogger(__name__)
 
 _SIZES = ('vcpus', 'memory_mb', 'root_gb', 'ephemeral_gb')
 
 
-def of(spec: Any, candidate: Any) -> dict[str, Any]:
+def of(spec: Any, candidate: Any, numa_limits: Any) -> dict[str, Any]:
+    """`numa_limits` are what NUMATopologyFilter left on the chosen host."""
     demand = {name: getattr(spec.flavor, name) for name in _SIZES}
     numa = field(spec, 'numa_topology')
     pci = field(spec, 'pci_requests')
     if numa:
         demand['numa'] = numa.obj_to_primitive()
+    if numa_limits:
+        demand['numa_limits'] = numa_limits.obj_to_primitive()
     if pci and pci.requests:
         demand['pci'] = pci.obj_to_primitive()
-        demand['mappings'] = candidate['mappings']
+        demand['mappings'] = candidate.get('mappings', {})
     return demand
 
 
-def apply(demand: dict[str, Any], state: Any) -> None:
+def apply(facts: journal.Facts, state: Any, with_io_ops: bool) -> None:
     """Have Nova consume it, as if this request had chosen the host."""
-
-    def load(name: str) -> Any:
-        if name not in demand:
-            return None
-        return objects.base.NovaObject.obj_from_primitive(demand[name])
-
-    state.consume_from_request(
-        objects.RequestSpec(
-            flavor=objects.Flavor(**{name: demand[name] for name in _SIZES}),
-            numa_topology=load('numa'),
-            pci_requests=load('pci'),
-            requested_resources=[
-                objects.RequestGroup(requester_id=name, provider_uuids=uuids)
-                for name, uuids in demand.get('mappings', {}).items()
-            ],
-        )
+    demand = facts.demand
+    spec = objects.RequestSpec(
+        flavor=objects.Flavor(**{name: demand[name] for name in _SIZES}),
+        numa_topology=_load(demand.get('numa')),
+        pci_requests=_load(demand.get('pci')),
+        requested_resources=[
+            objects.RequestGroup(requester_id=name, provider_uuids=uuids)
+            for name, uuids in demand.get('mappings', {}).items()
+        ],
     )
+    limits, io_ops, count = state.limits, state.num_io_ops, state.num_instances
+    state.limits = {'numa_topology': _load(demand.get('numa_limits'))}
+    state.consume_from_request(spec)
+    state.limits = limits
+    # A compute host reports no I/O for a move that is coming to it.
+    if facts.is_move or not with_io_ops:
+        state.num_io_ops = io_ops
+    if facts.source == facts.host:
+        state.num_instances = count
+
+
+def _load(primitive: dict[str, Any] | None) -> Any:
+    try:
+        return primitive and objects.base.NovaObject.obj_from_primitive(
+            primitive
+        )
+    except object_exc.IncompatibleObjectVersion as error:
+        LOG.debug("Leaving out part of a newer Nova's claim: %s", error)
+        return None

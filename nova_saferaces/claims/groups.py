@@ -1,14 +1,19 @@
-"""Where the members of a server group are, or are about to be."""
+"""Where the members of a server group are, or are about to be.
+
+A request writes its choice to the journal and then reads the journal again.
+Of two choices that clash, the later therefore sees the earlier. The group's
+lease only makes that rare.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 import contextlib
-import time
 from typing import Any
 
 from nova import exception
 from nova import objects
+from nova.compute import vm_states
 from oslo_config import cfg
 
 from nova_saferaces import conf
@@ -23,6 +28,8 @@ CONF = cfg.CONF
 AFFINITY = 'affinity'
 ANTI_AFFINITY = 'anti-affinity'
 
+_TURN_WAIT = 3
+
 
 def group_of(spec: Any) -> Any:
     """The request's group, if it has one that we are to check."""
@@ -36,120 +43,136 @@ def is_hard(group: Any) -> bool:
     return group is not None and group.policy in (AFFINITY, ANTI_AFFINITY)
 
 
-def limit_per_host(group: Any) -> int:
-    return int((group.rules or {}).get('max_server_per_host', 1))
-
-
 @contextlib.contextmanager
 def turn(group: Any) -> Iterator[list[leases.Lease]]:
-    """Be the only request that decides for the group, if there is one."""
+    """Yields the lease of a group with a hard policy, if that comes soon."""
+    held = []
     with contextlib.ExitStack() as stack:
-        yield _wait_for_turn(group, stack) if group is not None else []
-
-
-def _wait_for_turn(
-    group: Any, stack: contextlib.ExitStack
-) -> list[leases.Lease]:
-    name = f'group:{group.uuid}'
-    # By then the caller has stopped waiting.
-    deadline = time.monotonic() + CONF.long_rpc_timeout
-    while True:
-        try:
-            return [stack.enter_context(leases.hold(name))]
-        except leases.Timeout:
-            if not is_hard(group):
-                return []  # A preference is no reason to refuse a server.
-            # A long queue is no fault, as long as it moves.
-            is_stuck = (
-                leases.held_for(name) or 0
-            ) >= CONF.saferaces.lease_wait
-            if is_stuck or time.monotonic() > deadline:
-                raise
+        if is_hard(group):
+            wait = min(_TURN_WAIT, CONF.saferaces.lease_wait)
+            lease = leases.hold(f'group:{group.uuid}', wait, is_optional=True)
+            with contextlib.suppress(leases.Timeout):
+                held.append(stack.enter_context(lease))
+        yield held
 
 
 class Members:
-    """Read it during the group's turn, after the claims in flight."""
+    """Read it after the claims in flight, so that none is missed."""
 
     def __init__(
         self,
         context: Any,
         group: Any,
         placing: Collection[str],
-        in_flight: Iterable[journal.Entry],
+        in_flight: Iterable[journal.Entry] = (),
         suspects: Collection[str] = (),
+        is_dry_run: bool = False,
     ) -> None:
         """`suspects` are members known to hold an unrecorded claim."""
         self._context = context
         self._placing = set(placing)
-        # Those who joined after the request was made count too.
-        with contextlib.suppress(exception.InstanceGroupNotFound):
-            group = objects.InstanceGroup.get_by_uuid(context, group.uuid)
-        self.policy = group.policy
-        self._limit = limit_per_host(group)
-        claims = [
-            entry
-            for entry in in_flight
-            if entry.facts.group == group.uuid
-            and entry.instance_uuid not in self._placing
-        ]
-        self.uuids = self._placing.union(
-            requests.field(group, 'members') or (),
-            (entry.instance_uuid for entry in claims),
-        )
-        #: Every host that a member is on, is leaving or is going to.
-        self.by_host: dict[str, set[str]] = {}
-        self._heading: dict[str, str] = {}
+        self._is_dry_run = is_dry_run
+        self.group = self._read_group(group)
+        self.uuids = self._placing.union(self.group.members)
+        self._claims: dict[tuple[str, str], journal.Entry] = {}
+        self._void: set[tuple[str, str]] = set()
+        self.count_claims(in_flight)
 
-        members = servers.look_up(context, self.uuids)
-        #: False if a member's cell did not answer.
-        self.are_all_found = all(
-            member.reachable or member.deleted for member in members.values()
-        )
-        for member in members.values():
-            self._add_recorded(member)
-        claimed = {e.instance_uuid for e in claims if self._add_claimed(e)}
-        for member in members.values():
+        self._servers = self._look_up(self.uuids)
+        #: Each member's hosts, the one that it will end on last.
+        self._recorded = {
+            uuid: self._recorded_hosts(member)
+            for uuid, member in self._servers.items()
+        }
+        claimed = {entry.instance_uuid for entry in self._claims.values()}
+        for uuid, member in self._servers.items():
             # In a cell with no claim of ours: a stock scheduler or a cell's
             # conductor chose its host, and only placement knows which.
             unexplained = (
-                member.cell_uuid
-                and member.reachable
+                member.vm_state
                 and member.awaits_first_host
-                and member.uuid not in claimed | self._placing
+                and uuid not in claimed | self._placing
             )
-            if unexplained or member.uuid in suspects:
-                self._add_from_placement(member.uuid)
+            if unexplained or uuid in suspects:
+                held = allocations.read(context, uuid).amounts
+                self._recorded[uuid] += self._hosts_of(held) if held else []
+
+    def count_claims(
+        self, in_flight: Iterable[journal.Entry]
+    ) -> list[journal.Entry]:
+        """Count these in place of the earlier ones; return the new ones."""
+        known, self._claims = self._claims, {}
+        for entry in in_flight:
+            if (
+                entry.facts.group == self.group.uuid
+                and entry.instance_uuid not in self._placing
+                and (entry.id in known or not self._is_void(entry))
+            ):
+                self._claims[entry.id] = entry
+                self.uuids.add(entry.instance_uuid)
+        return [e for e in self._claims.values() if e.id not in known]
+
+    @property
+    def by_host(self) -> dict[str, set[str]]:
+        """The members that are on, are leaving or are going to each host."""
+        found: dict[str, set[str]] = {}
+        for uuid, host in self._stays():
+            found.setdefault(host, set()).add(uuid)
+        return found
 
     @property
     def hosts(self) -> list[str]:
-        """Where the members will be once their moves are over."""
-        return sorted(set(self._heading.values()))
+        """Nova's `InstanceGroup.hosts`, once all claims and moves are over."""
+        last = dict(self._stays())
+        for member in self._servers.values():
+            if member.vm_state == vm_states.SOFT_DELETED:
+                last.pop(member.uuid, None)
+        return sorted(set(last.values()))
+
+    @property
+    def has_unconfirmed_claims(self) -> bool:
+        return any(e.state == journal.PENDING for e in self._claims.values())
+
+    @property
+    def has_unknown_host(self) -> bool:
+        """Whether an affinity group may be in a cell that did not answer."""
+        return (
+            self.group.policy == AFFINITY
+            and not self.hosts
+            and not all(
+                member.reachable or member.deleted
+                for member in self._servers.values()
+            )
+        )
+
+    def clash(self, host: str | None, other: str | None) -> bool:
+        """Whether a choice of one host is a reason not to choose the other."""
+        keeps_apart: bool = self.group.policy.endswith(ANTI_AFFINITY)
+        return (host == other) == keeps_apart
 
     def allows(self, host: str, instance_uuid: str) -> bool:
         """Whether the policy lets one of the servers being placed go there."""
-        if self.policy == AFFINITY:
-            return self.are_all_found and (
-                not self.hosts or host in self.hosts
-            )
-        if self.policy == ANTI_AFFINITY:
-            present = self.by_host.get(host, set())
-            return instance_uuid in present or len(present) < self._limit
-        return True
+        if self.group.policy == AFFINITY:
+            return not self.has_unknown_host and host in (self.hosts or [host])
+        present = self.by_host.get(host, set())
+        return instance_uuid in present or len(present) < self._limit_per_host
 
     def rivals_on(self, host: str, node_uuid: str) -> set[str]:
         """After a claim: unseen members that make it break anti-affinity.
 
-        Whoever claims without the group's turn does so in placement, so of
-        two such claims the later one finds the earlier here.
+        Whoever claims without the journal does so in placement, so of two
+        such claims the later one finds the earlier here.
         """
-        if self.policy != ANTI_AFFINITY:
+        if self.group.policy != ANTI_AFFINITY:
             return set()
         seen = self.by_host.get(host, set())
-        there = allocations.consumers_on(self._context, node_uuid) & self.uuids
-        unseen = servers.look_up(self._context, there - seen - self._placing)
+        consumers = allocations.consumers_on(self._context, node_uuid)
+        if consumers - self.uuids:  # They may have joined meanwhile.
+            self.uuids.update(self._read_group(self.group).members)
+        there = consumers & self.uuids
         rivals = {
             member.uuid
-            for member in unseen.values()
+            for member in self._look_up(there - seen - self._placing).values()
             # Not a leak, nor the source of a finished evacuation.
             if member.host == host
             or member.awaits_first_host
@@ -157,34 +180,70 @@ class Members:
             or member.task_state in ('unshelving', 'spawning')
         }
         total = seen | rivals | (there & self._placing)
-        return rivals if len(total) > self._limit else set()
+        return rivals if len(total) > self._limit_per_host else set()
 
-    def _add(self, instance_uuid: str, host: str | None) -> None:
-        if host:
-            self.by_host.setdefault(host, set()).add(instance_uuid)
-            self._heading[instance_uuid] = host
+    @property
+    def _limit_per_host(self) -> int:
+        return int((self.group.rules or {}).get('max_server_per_host', 1))
 
-    def _add_recorded(self, member: servers.Server) -> None:
-        move = member.move if member.is_moving else None
-        if move and move.kind != 'evacuation':
-            self._add(member.uuid, move.source)
-        self._add(member.uuid, member.host)
-        # Without a node, the destination is only a wish.
-        if move and move.destination_node and member.uuid not in self._placing:
-            self._add(member.uuid, move.destination)
+    def _stays(self) -> Iterator[tuple[str, str]]:
+        for uuid, hosts in self._recorded.items():
+            yield from ((uuid, host) for host in hosts)
+        for entry in self._claims.values():
+            yield entry.instance_uuid, str(entry.facts.host)
 
-    def _add_claimed(self, entry: journal.Entry) -> bool:
-        # The turn is ours, so a pending entry's writer died or stalled.
-        # Should its claim land later, it is undone before anyone is told.
-        if entry.state == journal.PENDING:
+    def _recorded_hosts(self, member: servers.Server) -> list[str]:
+        hosts = [member.host]
+        move = member.move
+        if move and member.is_moving:
+            if move.kind != 'evacuation':
+                hosts.insert(0, move.source)
+            # Without a node, the destination is only a wish.
+            if move.destination_node and member.uuid not in self._placing:
+                hosts.append(move.destination)
+            if move.status == 'reverting':
+                hosts.reverse()
+        return [host for host in hosts if host]
+
+    def _is_void(self, entry: journal.Entry) -> bool:
+        """Whether it holds nothing, and can never be confirmed."""
+        if entry.state != journal.PENDING or entry.writer_is_alive:
+            return False
+        if entry.id not in self._void:
+            # Its writer may only have stalled, and wake at any moment.
+            if not self._is_dry_run:
+                leases.revoke_if_expired(entry.lease_name)
             held = allocations.read(self._context, entry.instance_uuid)
-            if not held.includes(entry.facts.claim, entry.facts.kept):
-                return False
-        self._add(entry.instance_uuid, entry.facts.host)
-        return True
+            if not held.includes(
+                entry.facts.claim, entry.facts.kept
+            ) and not any(
+                now.id == entry.id and now.writer_is_alive
+                for now in journal.of_servers([entry.instance_uuid])
+            ):
+                self._void.add(entry.id)
+        return entry.id in self._void
 
-    def _add_from_placement(self, instance_uuid: str) -> None:
-        held = allocations.read(self._context, instance_uuid)
-        if held.amounts:
-            for node in servers.nodes_among(self._context, held.amounts):
-                self._add(instance_uuid, node.host)
+    # What a conductor without the API database does in another way.
+
+    def _read_group(self, group: Any) -> Any:
+        """With those who joined after the request was made."""
+        try:
+            return objects.InstanceGroup.get_by_uuid(self._context, group.uuid)
+        except exception.InstanceGroupNotFound:
+            return with_members(group, ())
+
+    def _look_up(self, uuids: Collection[str]) -> dict[str, servers.Server]:
+        return servers.look_up(self._context, uuids)
+
+    def _hosts_of(self, providers: Collection[str]) -> list[str]:
+        answers = servers.ask_cells(
+            self._context, lambda _, conn: servers.hosts_of(conn, providers)
+        )
+        return [host for hosts in answers.values() for host in hosts]
+
+
+def with_members(group: Any, more: Iterable[str]) -> Any:
+    """A copy of a request's group, which may have come without members."""
+    group = group.obj_clone()
+    group.members = sorted({*(requests.field(group, 'members') or ()), *more})
+    return group

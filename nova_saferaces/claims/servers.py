@@ -11,6 +11,8 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import objects
+from nova.compute import task_states
+from nova.compute import vm_states
 from nova.db.api import models as api_models
 from nova.db.main import api as cell_db
 from nova.db.main import models as cell_models
@@ -52,6 +54,7 @@ _WITH_MOVES = (
         MIGRATIONS.c.source_compute,
         MIGRATIONS.c.dest_compute,
         MIGRATIONS.c.dest_node,
+        (INSTANCES.c.launched_at >= MIGRATIONS.c.created_at).label('spawned'),
     )
     .select_from(INSTANCES.outerjoin(MIGRATIONS, _MOVES))
     .where(INSTANCES.c.deleted == 0)
@@ -79,6 +82,8 @@ class Move:
     source: str | None
     destination: str | None
     destination_node: str | None
+    #: Whether the server has been launched since the move began.
+    has_spawned: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -119,12 +124,13 @@ class Server:
         """Unlike `move.is_open`, not for a migration that was cut short."""
         if not self.move or not self.move.is_open:
             return False
-        return bool(
-            self.task_state
+        task = self.task_state or ''
+        if self.move.kind == 'live-migration':
+            return bool(task == task_states.MIGRATING)
+        if self.move.kind == 'evacuation':
             # Its task state ends a moment before its host changes.
-            or self.move.kind == 'evacuation'
-            or self.move.status in ('finished', 'confirming')
-        )
+            return task.startswith('rebuild') or self.move.has_spawned
+        return task.startswith('resize') or self.vm_state == vm_states.RESIZED
 
     @property
     def awaits_first_host(self) -> bool:
@@ -170,6 +176,14 @@ def look_up_one(context: Any, instance_uuid: str) -> Server:
     return look_up(context, [instance_uuid])[instance_uuid]
 
 
+def look_up_in_cell(
+    context: Any, instance_uuids: Collection[str]
+) -> dict[str, Server]:
+    """Those of the servers that are in the cell that `context` points at."""
+    rows = in_cell(context, lambda conn: instance_rows(conn, instance_uuids))
+    return {row.uuid: from_row(row, context.cell_uuid) for row in rows}
+
+
 def look_up_mappings(instance_uuids: Collection[str]) -> dict[str, Server]:
     """As `look_up`, but only what the API database knows."""
     found = {uuid: Server(uuid) for uuid in instance_uuids}
@@ -200,6 +214,7 @@ def from_row(row: Any, cell_uuid: str | None) -> Server:
             row.source_compute,
             row.dest_compute,
             row.dest_node,
+            bool(row.spawned),
         )
     return Server(
         row.uuid,
@@ -213,13 +228,14 @@ def from_row(row: Any, cell_uuid: str | None) -> Server:
     )
 
 
-def nodes_among(context: Any, provider_uuids: Collection[str]) -> list[Any]:
-    """The providers that are compute nodes, as (uuid, host) rows."""
-    query = sa.select(NODES.c.uuid, NODES.c.host).where(
+def hosts_of(
+    conn: sa.engine.Connection, provider_uuids: Collection[str]
+) -> list[str]:
+    """The hosts of those providers that are this cell's compute nodes."""
+    query = sa.select(NODES.c.host).where(
         NODES.c.deleted == 0, NODES.c.uuid.in_(list(provider_uuids))
     )
-    answers = ask_cells(context, lambda _, conn: conn.execute(query).all())
-    return [row for rows in answers.values() for row in rows]
+    return list(conn.execute(query).scalars())
 
 
 def in_cell(context: Any, read: Callable[[sa.engine.Connection], Any]) -> Any:

@@ -14,6 +14,7 @@ from nova_saferaces import cleanups
 from nova_saferaces import metrics
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import batches
+from nova_saferaces.conductor import cell_groups
 from nova_saferaces.conductor import delivery
 from nova_saferaces.conductor import failed_builds
 from nova_saferaces.conductor import give_up
@@ -35,6 +36,7 @@ class Builds(manager.ComputeTaskManager):
         tags: Any = None,
     ) -> None:
         uuids = [spec.instance_uuid for spec in request_specs]
+        cell_groups.note_membership(build_requests, request_specs[0])
         message = delivery.Delivery(uuids)
         with batches.start() as batch, contextlib.ExitStack() as stack:
             stack.callback(message.end)

@@ -2,81 +2,97 @@
 
 from __future__ import annotations
 
-import datetime
+import json
 from typing import Any
 import uuid
 
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
-import sqlalchemy as sa
 
-from nova_saferaces.claims import allocations
 from nova_saferaces.claims import demand
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
+from nova_saferaces.conductor import cell_groups
 from nova_saferaces.db import journal
-from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
-
-# A server older than the request by this much was in the group by then, if it
-# ever joined.
-_JOINING = datetime.timedelta(minutes=2)
 
 
 def claim_if_allowed(claim: Any, spec: Any, offer: Any) -> bool:
     if claim.is_held():
         return True  # A duplicate of a reschedule that passed this check.
-    group = groups.group_of(spec)
     allowed = None
     try:
         if schema.is_available():
-            allowed = _in_turn(claim, spec, group, offer)
-    except (db_exc.DBConnectionError, leases.Timeout, leases.Lost) as error:
+            allowed = _with_the_journal(claim, spec, offer)
+    except db_exc.DBError as error:
         LOG.warning('Checking the group from this cell alone: %r', error)
     if allowed is None:
-        allowed = _from_the_cell(claim, spec, group, offer)
+        allowed = _from_the_cell(claim, spec, offer)
     if not allowed:
         LOG.info(
             'Server %s passes over alternate %s: no room, or its %s policy',
             claim.instance_uuid,
             offer.service_host,
-            group.policy,
+            spec.instance_group.policy,
         )
     return allowed
 
 
-def _in_turn(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
+def _with_the_journal(claim: Any, spec: Any, offer: Any) -> bool:
     """Decide as a scheduler would."""
     context, instance_uuid = claim.context, claim.instance_uuid
-    host = offer.service_host
-    with groups.turn(group) as turn:
+    group = spec.instance_group
+    with groups.turn(group):
+        in_flight = inflight.InFlight(context)
         members = groups.Members(
-            context,
-            group,
-            [instance_uuid],
-            inflight.InFlight(context).sort_out(),
+            context, group, [instance_uuid], in_flight.sort_out()
         )
-        if not members.allows(host, instance_uuid) or not claim.write():
+        if not members.allows(offer.service_host, instance_uuid):
+            return False
+        if not claim.write():
             return False
         try:
-            if claim.is_ours and members.rivals_on(
-                host, offer.compute_node_uuid
-            ):
-                claim.undo()
-                return False
-            journal.add([_entry(claim, spec, group, offer)], turn)
+            entry = _entry(claim, spec, offer)
+            journal.add([entry])
+            in_flight.refresh()
+            members.count_claims(in_flight.entries)
+            if _may_keep(claim, members, offer):
+                return True
+            journal.remove([entry])
         except Exception:
             claim.undo()
             raise
-    return True
+        claim.undo()
+        return False
 
 
-def _entry(claim: Any, spec: Any, group: Any, offer: Any) -> journal.Entry:
+def _from_the_cell(claim: Any, spec: Any, offer: Any) -> bool:
+    # The claim first, so that a scheduler claiming now sees us or we see it.
+    if not claim.write():
+        return False
+    cell_groups.await_records(claim.context, offer.compute_node_uuid)
+    members = cell_groups.Members(claim.context, spec, claim.instance_uuid)
+    if _may_keep(claim, members, offer):
+        return True
+    claim.undo()
+    return False
+
+
+def _may_keep(claim: Any, members: groups.Members, offer: Any) -> bool:
+    host = offer.service_host
+    return not claim.is_ours or (
+        members.allows(host, claim.instance_uuid)
+        and not members.rivals_on(host, offer.compute_node_uuid)
+    )
+
+
+def _entry(claim: Any, spec: Any, offer: Any) -> journal.Entry:
     server = servers.look_up_one(claim.context, claim.instance_uuid)
+    limits = requests.field(offer, 'limits')
     facts = requests.facts_of(
         server,
         is_move=server.host is not None,
@@ -84,63 +100,13 @@ def _entry(claim: Any, spec: Any, group: Any, offer: Any) -> journal.Entry:
         nodename=offer.nodename,
         node_uuid=offer.compute_node_uuid,
         claim=claim.amounts,
-        group=group.uuid,
-        demand=demand.of(spec, {'mappings': {}}),
+        group=spec.instance_group.uuid,
+        demand=demand.of(
+            spec,
+            json.loads(offer.allocation_request),
+            requests.field(limits, 'numa_topology'),
+        ),
     )
     return journal.Entry(
         uuid.uuid4().hex, claim.instance_uuid, journal.CLAIMED, facts
     )
-
-
-def _from_the_cell(claim: Any, spec: Any, group: Any, offer: Any) -> bool:
-    """Without the API database, later members are unknown; assume the worst.
-
-    Any of them may be anywhere, so affinity allows no new host. Anti-affinity
-    allows one on which too few consumers could be members.
-    """
-    if group.policy == groups.AFFINITY:
-        hosts = requests.field(group, 'hosts') or ()
-        return offer.service_host in hosts and bool(claim.write())
-    if not claim.write():
-        return False
-    if not claim.is_ours:
-        return True
-    # After the claim, so that a scheduler claiming now sees us or we see it.
-    context = claim.context
-    others = allocations.consumers_on(context, offer.compute_node_uuid)
-    suspects = servers.in_cell(
-        context,
-        lambda conn: _possible_members(conn, context, spec, group, others),
-    )
-    if len(suspects - {claim.instance_uuid}) < groups.limit_per_host(group):
-        return True
-    claim.undo()
-    return False
-
-
-def _possible_members(
-    conn: sa.engine.Connection,
-    context: Any,
-    spec: Any,
-    group: Any,
-    consumers: set[str],
-) -> set[str]:
-    migrations, instances = servers.MIGRATIONS, servers.INSTANCES
-    suspects = set(consumers)
-    for move, instance_uuid in conn.execute(
-        sa.select(migrations.c.uuid, migrations.c.instance_uuid).where(
-            migrations.c.uuid.in_(list(consumers))
-        )
-    ):
-        suspects ^= {move}
-        suspects.add(instance_uuid)
-    known = set(requests.field(group, 'members') or ())
-    strangers = sa.select(instances.c.uuid).where(
-        instances.c.uuid.in_(list(suspects - known)),
-        sa.or_(
-            instances.c.deleted != 0,
-            instances.c.project_id != spec.project_id,
-            instances.c.created_at < context.timestamp - _JOINING,
-        ),
-    )
-    return suspects - set(conn.execute(strangers).scalars())

@@ -72,6 +72,8 @@ class Entry:
     answer: str | None = None
     age: float = 0
     writer_is_alive: bool = True
+    #: The lease without which its writer cannot confirm it.
+    lease_name: str = ''
 
     @property
     def id(self) -> tuple[str, str]:
@@ -92,7 +94,8 @@ def _query(condition: Any, answers: bool = False) -> Any:
             CLAIMS.c.facts,
             CLAIMS.c.answer if answers else sa.null().label('answer'),
             (engine.Now() - CLAIMS.c.created_at).label('age'),
-            LEASES.c.name.label('lease'),
+            LEASES.c.name.label('live_lease'),
+            CLAIMS.c.lease_name,
             CLAIMS.c.created_at,
         )
         .select_from(CLAIMS.outerjoin(LEASES, writer))
@@ -238,9 +241,16 @@ def _entries(query: Any, **values: Any) -> list[Entry]:
     rows = sorted(engine.rows(query, **values), key=operator.itemgetter(-1))
     return [
         Entry(
-            write, uuid, state, _facts(facts), answer, age / 1000, bool(lease)
+            write,
+            uuid,
+            state,
+            _facts(facts),
+            answer,
+            age / 1000,
+            bool(live),
+            lease,
         )
-        for write, uuid, state, facts, answer, age, lease, _ in rows
+        for write, uuid, state, facts, answer, age, live, lease, _ in rows
     ]
 
 

@@ -115,9 +115,7 @@ class Replay:
         group = requests.field(request.spec, 'instance_group')
         if group and not snapshot.members:
             # With check_groups off, the conductor would look them up.
-            snapshot.members = groups.Members(
-                request.context, group, [uuid], []
-            )
+            snapshot.members = groups.Members(request.context, group, [uuid])
         return snapshot
 
     def _filter(self, draft: Any) -> list[Any]:

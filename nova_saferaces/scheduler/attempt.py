@@ -10,19 +10,22 @@ import time
 from typing import Any
 
 from oslo_config import cfg
+from oslo_log import log as logging
 
 from nova_saferaces import conf
 from nova_saferaces.claims import request as requests
+from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.scheduler import outcomes
 
 CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
 
 _WIDENING = 8
 _OUTAGES = 3
 # A provider that placement offers and then refuses this often is broken.
 _STRIKES = 3
-_DOUBTS = 6
+_DOUBTS = 7
 
 
 @dataclasses.dataclass
@@ -44,6 +47,8 @@ class Attempt:
     limit: int | None = None
     #: Group members that were found holding a claim we had not counted.
     suspects: set[str] = dataclasses.field(default_factory=set)
+    #: Entries whose claims are in placement, of which no caller has been told.
+    unconfirmed: list[journal.Entry] = dataclasses.field(default_factory=list)
     _strikes: collections.Counter[str] = dataclasses.field(
         default_factory=collections.Counter
     )
@@ -62,11 +67,17 @@ class Attempt:
         """
         return self._doubts < _DOUBTS
 
+    @property
+    def counts_io_ops(self) -> bool:
+        """The I/O of builds in flight may steer a request, not refuse it."""
+        return not self._doubts
+
     def check_leases(self) -> None:
         for lease in self.held:
             lease.check()
 
     def start_over(self, why: Exception) -> None:
+        LOG.info('Starting over: %r', why)
         self.number += 1
         if self.number > CONF.saferaces.claim_attempts:
             raise outcomes.Refusal(

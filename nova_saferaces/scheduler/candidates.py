@@ -66,18 +66,48 @@ class Candidates:
         self.by_provider: dict[str, list[Any]] = collections.defaultdict(list)
         #: The limit that cut the answer short, if one did.
         self.cut_at: int | None = None
+        self._count = 0
         client = placement.Client(_QUERY_PATIENCE)
         for query in queries:
+            # A host that can give PCPU is never claimed as VCPU instead.
+            served = set(self.by_provider)
             requests, summaries, version = client.get_allocation_candidates(
                 context, query
             )
             self.version = self.version or version
             self.summaries.update(summaries or {})
             for request in requests or ():
-                for provider in request['allocations']:
+                for provider in request['allocations'].keys() - served:
                     self.by_provider[provider].append(request)
+            self._count += len(requests or ())
             if query._limit and len(requests or ()) >= query._limit:
                 self.cut_at = query._limit
+
+    @property
+    def extent(self) -> str:
+        """Where the search ended, for the log."""
+        if not self.cut_at:
+            why = (
+                'placement gave no more, which its max_allocation_candidates '
+                'may have caused'
+            )
+        elif self.cut_at < CONF.saferaces.max_search_results:
+            why = 'max_placement_results was reached'
+        else:
+            why = 'max_search_results was reached'
+        return f'the search ended after {self._count} candidates: {why}'
+
+    def most_per_host(self, hosts: int, servers: int) -> int:
+        """How many of a host's candidates the filters are to try.
+
+        A widened search is for more hosts. Devices multiply a host's
+        candidates, and Nova's filters work through every one.
+        """
+        usual = CONF.scheduler.max_placement_results
+        budget = 2 * usual * len(self.queries)
+        if (self.queries[0]._limit or 0) <= usual or self._count <= budget:
+            return self._count
+        return int(max(servers, budget // max(hosts, 1)))
 
 
 class Room:
@@ -97,6 +127,11 @@ class Room:
 
     def first_fit(self, candidates: Iterable[Any]) -> Any:
         return next(filter(self._fits, candidates), None)
+
+    def sample(self, candidates: Iterable[Any], count: int) -> list[Any]:
+        """Up to `count` that fit, from all over the list."""
+        fitting = list(filter(self._fits, candidates))
+        return fitting[:: max(1, len(fitting) // count)][:count]
 
     def _fits(self, candidate: Any) -> bool:
         for provider, allocation in candidate['allocations'].items():

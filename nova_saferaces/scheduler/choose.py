@@ -34,10 +34,9 @@ def choose(
                 f'{_cause(hosts, draft)}, at server {index + 1} of '
                 f'{len(instance_uuids)}'
             )
+        takes = demand.of(spec, candidate, host.limits.get('numa_topology'))
         choices.append(
-            alternates.Choice(
-                instance_uuid, [(host, candidate)], demand.of(spec, candidate)
-            )
+            alternates.Choice(instance_uuid, [(host, candidate)], takes)
         )
         draft.room.take(
             {p: a['resources'] for p, a in candidate['allocations'].items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+import itertools
 import json
 from typing import Any, Mapping
 import uuid
@@ -10,6 +11,7 @@ import uuid
 from nova import objects
 
 from nova_saferaces import metrics
+from nova_saferaces import placement
 from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
@@ -20,6 +22,10 @@ from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import recall
 
 Standings = Mapping[str, recall.Standing]
+
+# A write fails if any of its providers changes meanwhile, and placement's own
+# retry gets through only for a single provider.
+_BATCH = 5
 
 
 def reserve(
@@ -68,7 +74,47 @@ def claim(
     standings: Standings,
     entries: Sequence[journal.Entry],
 ) -> None:
-    """Write all the claims or none. If unsure, the entries stay pending."""
+    """Write the claims in batches, and add them to `attempt.unconfirmed`.
+
+    Raises StartOver unless all landed. If a write's outcome is unknown, its
+    entries stay pending.
+    """
+    by_node = sorted(entries, key=lambda entry: str(entry.facts.node_uuid))
+    batches = [by_node[n : n + _BATCH] for n in range(0, len(entries), _BATCH)]
+    refused: list[journal.Entry] = []
+    cause = ''
+    while batches:
+        batch = batches.pop(0)
+        try:
+            _write(attempt, standings, batch)
+        except allocations.Refused as refusal:
+            metrics.count(metrics.CONFLICT)
+            if len(batch) > 1:
+                batches[:0] = [[entry] for entry in batch]
+                continue
+            refused += batch
+            cause = f'placement refused: {refusal}'
+            attempt.note_refusal(str(refusal), batch[0].facts.claim)
+        except allocations.Changed:
+            metrics.count(metrics.CONFLICT)
+            journal.remove(itertools.chain(refused, batch, *batches))
+            attempt.thorough = True
+            raise outcomes.StartOver('a server holds allocations') from None
+        except placement.Unavailable:
+            journal.remove(itertools.chain(refused, *batches))
+            raise
+        else:
+            attempt.unconfirmed += batch
+    if refused:
+        journal.remove(refused)
+        raise outcomes.StartOver(cause)
+
+
+def _write(
+    attempt: attempts.Attempt,
+    standings: Standings,
+    entries: Sequence[journal.Entry],
+) -> None:
     request = attempt.request
     changes = [
         allocations.addition(
@@ -78,59 +124,39 @@ def claim(
         )
         for entry in entries
     ]
-    try:
-        allocations.write(
-            request.context, changes, request.owner, attempt.check_leases
-        )
-    except allocations.Refused as refusal:
-        metrics.count(metrics.CONFLICT)
-        journal.remove(entries)
-        attempt.note_refusal(
-            str(refusal), (p for entry in entries for p in entry.facts.claim)
-        )
-        raise outcomes.StartOver(f'placement refused: {refusal}') from None
-    except allocations.Changed:
-        metrics.count(metrics.CONFLICT)
-        journal.remove(entries)
-        attempt.thorough = True
-        raise outcomes.StartOver('a server holds allocations') from None
+    allocations.write(
+        request.context, changes, request.owner, attempt.check_leases
+    )
 
 
-def check_group(
-    attempt: attempts.Attempt,
-    members: groups.Members,
-    entries: Sequence[journal.Entry],
-) -> None:
+def check_group(attempt: attempts.Attempt, members: groups.Members) -> None:
     """Undo the claims if a member that we could not see got there first."""
     rivals = set()
-    for host, node in {(e.facts.host, e.facts.node_uuid) for e in entries}:
+    nodes = {(e.facts.host, e.facts.node_uuid) for e in attempt.unconfirmed}
+    for host, node in nodes:
         rivals |= members.rivals_on(str(host), str(node))
     if rivals:
         metrics.count(metrics.CONFLICT)
-        undo(attempt, entries)
+        undo(attempt)
         attempt.suspects |= rivals
         raise outcomes.StartOver(f'group members {sorted(rivals)} came first')
 
 
-def confirm(
-    attempt: attempts.Attempt, entries: Sequence[journal.Entry]
-) -> None:
+def confirm(attempt: attempts.Attempt) -> None:
     """Make the claims final, unless the conductor stopped waiting.
 
     The conductor records that before it reads placement, and we wrote to
     placement before reading this: one of us sees the other.
     """
-    try:
+    if attempt.unconfirmed:
         recall.check_still_wanted(attempt.request)
-    except outcomes.Refusal:
-        undo(attempt, entries)
-        raise
-    journal.set_state(entries, journal.CLAIMED, attempt.held)
+        journal.set_state(attempt.unconfirmed, journal.CLAIMED, attempt.held)
 
 
-def undo(attempt: attempts.Attempt, entries: Sequence[journal.Entry]) -> None:
-    """Take back pending claims, of which no caller has been told."""
+def undo(attempt: attempts.Attempt) -> None:
+    """Take back the unconfirmed claims, of which no caller has been told."""
     context = attempt.request.context
+    entries, attempt.unconfirmed = attempt.unconfirmed, []
     for entry in entries:
         # Without the lease, a duplicate may have confirmed this very claim.
         attempt.held[0].check()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 import contextlib
 from typing import Any, List
 
@@ -11,6 +11,7 @@ from oslo_config import cfg
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
+from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces import placement
 from nova_saferaces.claims import allocations
@@ -34,7 +35,6 @@ LOG = logging.getLogger(__name__)
 
 _STALE = (
     outcomes.StartOver,
-    leases.Lost,
     allocations.Changed,
     allocations.Refused,
 )
@@ -74,11 +74,7 @@ class Driver:
         """One attempt, under its leases. Any phase may raise StartOver."""
         with metrics.phase('recall'):
             standings = self._recall(attempt)
-        unplaced = {
-            uuid: standing
-            for uuid, standing in standings.items()
-            if not standing.entry and not standing.holds_unrecorded_build_claim
-        }
+        unplaced = {u: s for u, s in standings.items() if s.needs_host}
         if unplaced:
             with metrics.phase('observe'):
                 snapshot = self._observer.observe(attempt, unplaced)
@@ -89,25 +85,36 @@ class Driver:
             with metrics.phase('commit'):
                 commit.claim(attempt, unplaced, entries)
                 if snapshot.members:
-                    commit.check_group(attempt, snapshot.members, entries)
-                commit.confirm(attempt, entries)
+                    commit.check_group(attempt, snapshot.members)
+                commit.confirm(attempt)
             for entry in entries:
                 standings[entry.instance_uuid].entry = entry
-        elif not attempt.has_notified:  # Or the claims are our own.
-            metrics.count(metrics.DUPLICATE_ABSORBED)
+        else:
+            commit.confirm(attempt)
+            if not attempt.has_notified:  # Another copy chose the hosts.
+                metrics.count(metrics.DUPLICATE_ABSORBED)
+        attempt.unconfirmed = []
         return self._answer(attempt, standings)
 
     def _until_settled(self, attempt: attempts.Attempt) -> Answer:
-        request = attempt.request
-        group = groups.group_of(request.spec)
         while True:
             try:
-                with leases.hold(request.lease_name) as lease:
-                    with groups.turn(group) as turn:
-                        attempt.held = [lease, *turn]
-                        return self._schedule(attempt)
+                with leases.hold(attempt.request.lease_name) as lease:
+                    with _all_or_nothing(attempt):
+                        return self._under_lease(attempt, lease)
+            except leases.Lost as why:
+                attempt.start_over(why)
+
+    def _under_lease(
+        self, attempt: attempts.Attempt, lease: leases.Lease
+    ) -> Answer:
+        group = groups.group_of(attempt.request.spec)
+        while True:
+            try:
+                with groups.turn(group) as turn:
+                    attempt.held = [lease, *turn]
+                    return self._schedule(attempt)
             except _STALE as why:
-                LOG.info('Starting over: %r', why)
                 attempt.start_over(why)
             except placement.Unavailable as why:
                 if not attempt.survives_outage():
@@ -117,18 +124,17 @@ class Driver:
     # Recall: must find every claim that an earlier copy made.
 
     def _recall(self, attempt: attempts.Attempt) -> dict[str, recall.Standing]:
-        standings = recall.recall(attempt.request, attempt.thorough)
-        untold = [
+        known = {entry.id for entry in attempt.unconfirmed}
+        standings = recall.recall(attempt.request, attempt.thorough, known)
+        attempt.unconfirmed = [
             standing.entry
             for standing in standings
             if standing.entry and standing.entry.state == journal.PENDING
         ]
-        if untold and groups.is_hard(groups.group_of(attempt.request.spec)):
-            # Other members may have been placed since it was decided.
-            commit.undo(attempt, untold)
-            raise outcomes.StartOver('an unchecked group claim was undone')
-        if untold:
-            commit.confirm(attempt, untold)
+        is_partial = any(standing.needs_host for standing in standings)
+        if attempt.unconfirmed and not _may_keep(attempt, known, is_partial):
+            commit.undo(attempt)
+            raise outcomes.StartOver('unconfirmed claims were undone')
         return {standing.server.uuid: standing for standing in standings}
 
     # Decide: writes only the journal, so it can be taken back at no cost.
@@ -172,15 +178,38 @@ class Driver:
                 return outcomes.StartOver('a server holds allocations')
         if attempt.widen(snapshot.candidates.cut_at):
             return outcomes.StartOver(f'widening to {attempt.limit} results')
-        if attempt.counts_others and not snapshot.is_exact():
-            with contextlib.suppress(outcomes.NoHosts):
-                draft = snapshot.draft(with_others=False)
-                choose.choose(self.manager, draft, list(snapshot.placing), 0)
-                attempt.note_doubt()
-                return outcomes.StartOver('other claims are still landing')
+        if attempt.unconfirmed:
+            # Two large requests may each hold what the other lacks.
+            commit.undo(attempt)
+            return outcomes.StartOver('no host for the remaining servers')
+        if attempt.counts_others and (doubt := self._doubt(attempt, snapshot)):
+            attempt.note_doubt()
+            return outcomes.StartOver(doubt)
         if not snapshot.candidates.summaries:
             return outcomes.Refusal('placement offered no candidates', '')
-        return outcomes.Refusal(str(no_hosts), outcomes.NOT_ENOUGH_HOSTS)
+        return outcomes.Refusal(
+            f'{no_hosts}; {snapshot.candidates.extent}',
+            outcomes.NOT_ENOUGH_HOSTS,
+        )
+
+    def _doubt(
+        self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
+    ) -> str | None:
+        """How the claims of others may be wrongly keeping the request out."""
+        if snapshot.members and snapshot.members.has_unconfirmed_claims:
+            return "a group member's claim may yet be withdrawn"
+        if snapshot.counts_io_ops and snapshot.claims_of_others():
+            doubt = 'the I/O of other builds will pass'
+        elif not snapshot.is_exact():
+            doubt = 'other claims are still landing'
+        else:
+            return None
+        try:
+            draft = snapshot.draft(with_others=False)
+            choose.choose(self.manager, draft, list(snapshot.placing), 0)
+        except outcomes.NoHosts:
+            return None
+        return doubt
 
     # Answer: the same for every copy of the request.
 
@@ -208,6 +237,37 @@ class Driver:
             self.manager._notify(attempt.request.context, spec, 'start')
 
 
+def _may_keep(
+    attempt: attempts.Attempt, known: Collection[Any], is_partial: bool
+) -> bool:
+    """Whether to go on from the claims that an earlier attempt left."""
+    if groups.is_hard(groups.group_of(attempt.request.spec)) and not (
+        # Only a choice for the other servers checks the policy again, and a
+        # claim that landed out of sight may have been overlooked by others.
+        is_partial and all(entry.id in known for entry in attempt.unconfirmed)
+    ):
+        return False
+    # Without these, choosing would not see the servers that have a host.
+    return not is_partial or all(
+        map(conf.is_on, ('count_claims_in_flight', 'check_groups'))
+    )
+
+
+@contextlib.contextmanager
+def _all_or_nothing(attempt: attempts.Attempt) -> Iterator[None]:
+    try:
+        yield
+    except leases.Lost:
+        attempt.unconfirmed = []  # They are for the next holder to judge.
+        raise
+    except Exception:
+        try:
+            commit.undo(attempt)
+        except Exception as error:
+            LOG.warning('Claims are left to the sweep: %r', error)
+        raise
+
+
 @contextlib.contextmanager
 def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
     """Callers clean up after NoValidHost, and not after any new exception."""
@@ -222,7 +282,7 @@ def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
     except leases.Timeout as error:
         cause = f'timed out waiting for lease {error}'
         reason = 'Timed out waiting for another request to finish.'
-    except db_exc.DBConnectionError as error:
+    except db_exc.DBError as error:
         cause = f'a database is unavailable: {str(error).splitlines()[0]}'
         reason = 'The database is unavailable.'
     LOG.info(

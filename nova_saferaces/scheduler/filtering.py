@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
+import copy
 import functools
 import itertools
 import threading
@@ -34,10 +35,11 @@ class FilterHandler(filters.HostFilterHandler):
     ) -> Any:
         hosts = list(objs)
         if self.shortcuts and purity.allows_shortcuts(hosts):
-            passed = _filter(filters, hosts, spec_obj, index)
+            passed, removed = _filter(filters, hosts, spec_obj, index)
             if passed:
                 return passed
-        # Also after a shortcut found nothing, for Nova's usual log lines.
+            # For Nova's usual log lines.
+            filters = list(map(_replaying, filters, removed))
         tried: list[Any] = []
         passed = super().get_filtered_objects(
             _recording(filters, tried), hosts, spec_obj, index
@@ -45,6 +47,13 @@ class FilterHandler(filters.HostFilterHandler):
         if hosts and not passed:
             _last.culprit = type(tried[-1]).__name__
         return passed
+
+
+def _replaying(host_filter: Any, removed: Set[Any]) -> Any:
+    """A copy of a filter that repeats its verdicts without the work."""
+    twin = copy.copy(host_filter)
+    twin.filter_all = lambda hosts, _: [h for h in hosts if h not in removed]
+    return twin
 
 
 def _recording(filters: Iterable[Any], tried: list[Any]) -> Iterator[Any]:
@@ -55,12 +64,14 @@ def _recording(filters: Iterable[Any], tried: list[Any]) -> Iterator[Any]:
 
 def _filter(
     filters: Sequence[Any], hosts: list[Any], spec: Any, index: int
-) -> list[Any]:
+) -> tuple[list[Any], list[set[Any]]]:
+    """The hosts that pass, and those that each filter removed."""
     stamp = _what_changes_between_servers(spec)
     unknown = [host for host in hosts if host._passed != stamp]
-    asked = len(unknown)
     is_rebuild = utils.request_is_rebuild(spec)
+    removed: list[set[Any]] = []
     for each in filters:
+        removed.append(set())
         if not each.run_filter_for_index(index):
             continue
         if is_rebuild and not each.RUN_ON_REBUILD:
@@ -70,12 +81,14 @@ def _filter(
             unknown,
             purity.key_for(each, spec),
         )
-        unknown = list(itertools.compress(unknown, verdicts))
+        if not all(verdicts):
+            passed = list(itertools.compress(unknown, verdicts))
+            removed[-1], unknown = set(unknown).difference(passed), passed
     for host in unknown:
         host._passed = stamp
-    if len(unknown) == asked:
-        return hosts
-    return [host for host in hosts if host._passed == stamp]
+    if any(removed):
+        hosts = [host for host in hosts if host._passed == stamp]
+    return hosts, removed
 
 
 def _passes(each: Any, spec: Any, hosts: list[Any]) -> list[Any]:

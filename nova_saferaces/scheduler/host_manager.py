@@ -13,6 +13,7 @@ from nova.scheduler import host_manager
 import sqlalchemy as sa
 
 from nova_saferaces import conf
+from nova_saferaces import releases
 from nova_saferaces.claims.request import field
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler import aggregates
@@ -228,7 +229,10 @@ class HostManager(host_manager.HostManager):
     def _tracks_instances(self) -> bool:
         # Nova's own filters need only UUIDs, and seldom: reading those when
         # asked is both truer and far smaller than a copy of every server.
-        return self._started and not self._can_take_shortcuts()
+        # The image weigher alone needs more of each.
+        return self._started and (
+            releases.weighs_images() or not self._can_take_shortcuts()
+        )
 
     def _init_instance_info(self, computes_by_cell: Any = None) -> None:
         if self._tracks_instances():

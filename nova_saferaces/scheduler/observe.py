@@ -9,6 +9,7 @@ from typing import Any
 from nova_saferaces import conf
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
+from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import arrivals
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import candidates
@@ -64,10 +65,11 @@ class Observer:
                 ):
                     self._arrivals.await_lull()
                     accounted = survey.accounted_by_now()
+                accounted |= {entry.id for entry in attempt.unconfirmed}
                 return candidates.Candidates(context, queries, accounted)
 
             search = self._recent.search(
-                context, queries, aggregates, max_age, ask
+                context, queries, aggregates, max_age, ask, len(likely)
             )
             # While placement works:
             in_flight, members, since = _sort_out(
@@ -99,6 +101,7 @@ class Observer:
             members=members,
             placing=unplaced.keys(),
             shunned=attempt.shunned,
+            counts_io_ops=attempt.counts_io_ops,
         )
 
     def _is_burst(
@@ -108,8 +111,8 @@ class Observer:
         return (
             len(likely) >= reuse.MIN_PROVIDERS
             and self._arrivals.has_any_since(attempt.began)
-            # Its peers are waiting for the lease that it holds.
-            and not groups.group_of(attempt.request.spec)
+            # Its peers are waiting for the group's lease, if it holds that.
+            and len(attempt.held) <= 1
         )
 
     def _survey(self, attempt: attempts.Attempt) -> surveys.Survey | None:
@@ -122,7 +125,7 @@ class Observer:
             )
 
         if groups.group_of(request.spec):
-            # Its members count in every cell, and only under its lease.
+            # Its members count in every cell, and must be read afresh.
             return take(None)
         if not conf.is_on('count_claims_in_flight'):
             return None
@@ -176,9 +179,15 @@ def _sort_out(
     if not group:
         return in_flight, None, sorted_at
     members = groups.Members(
-        context, group, unplaced, in_flight.entries, attempt.suspects
+        context,
+        group,
+        unplaced,
+        in_flight.entries,
+        attempt.suspects,
+        attempt.is_dry_run,
     )
-    if members.policy == groups.AFFINITY and not members.are_all_found:
+    is_forced = field(spec, 'force_hosts') or field(spec, 'force_nodes')
+    if members.has_unknown_host and not is_forced:
         raise outcomes.Refusal(
             "a group member's cell did not answer", outcomes.NOT_ENOUGH_HOSTS
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 import dataclasses
 import json
 from typing import Any
@@ -33,15 +33,21 @@ class Standing:
     doubtful: Sequence[journal.Entry] = ()
 
     @property
-    def holds_unrecorded_build_claim(self) -> bool:
-        return bool(self.held.amounts and not self.kept and not self.entry)
+    def needs_host(self) -> bool:
+        """Not if a stock scheduler has claimed for its build, either."""
+        return not self.entry and bool(self.kept or not self.held.amounts)
 
 
-def recall(request: requests.Request, thorough: bool) -> list[Standing]:
+def recall(
+    request: requests.Request,
+    thorough: bool,
+    landed: Collection[tuple[str, str]],
+) -> list[Standing]:
     """Raises Refusal if the request is over and this is a late copy.
 
     Unless `thorough`, a build that is new to the journal is taken to hold
-    nothing. Placement refuses the claim if that is wrong.
+    nothing. Placement refuses the claim if that is wrong. Nor is it asked
+    about the entries that the caller has seen to have `landed`.
     """
     uuids = request.instance_uuids
     if request.is_move:
@@ -53,7 +59,7 @@ def recall(request: requests.Request, thorough: bool) -> list[Standing]:
     for entry in journalled:
         entries[entry.instance_uuid].append(entry)
     return [
-        _standing(request, found[uuid], entries[uuid], thorough)
+        _standing(request, found[uuid], entries[uuid], thorough, landed)
         for uuid in request.instance_uuids
     ]
 
@@ -90,6 +96,7 @@ def _standing(
     server: servers.Server,
     entries: Sequence[journal.Entry],
     thorough: bool,
+    landed: Collection[tuple[str, str]],
 ) -> Standing:
     _refuse_if_abandoned(request, entries)
     if not server.reachable:
@@ -99,13 +106,15 @@ def _standing(
         )
     ours = [e for e in entries if e.answer and _is_ours(request, server, e)]
     held = allocations.Holding()
-    if thorough or ours or request.is_move or server.cell_uuid:
+    if seen := [entry for entry in ours if entry.id in landed]:
+        held = allocations.Holding(seen[0].facts.claim)
+    elif thorough or ours or request.is_move or server.cell_uuid:
         held = allocations.read(request.context, server.uuid)
     if server.is_buried:
         raise _over(f'server {server.uuid} is buried in cell0')
 
     pending = [entry for entry in ours if entry.state == journal.PENDING]
-    for entry in reversed(ours):
+    for entry in seen or reversed(ours):
         if held.includes(entry.facts.claim, entry.facts.kept):
             doubtful = [other for other in pending if other is not entry]
             return Standing(server, held, entry.facts.kept, entry, doubtful)

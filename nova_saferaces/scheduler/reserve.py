@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 import contextlib
 import random
-import threading
 import time
 from typing import Any
 
@@ -13,7 +12,7 @@ from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
-from nova_saferaces.claims import inflight
+from nova_saferaces.claims import groups
 from nova_saferaces.db import journal
 from nova_saferaces.scheduler import alternates
 from nova_saferaces.scheduler import attempt as attempts
@@ -26,9 +25,6 @@ from nova_saferaces.scheduler import turns
 
 CONF = cfg.CONF
 
-# A site's own filter may be slow without using the CPU, and must not hold up
-# the rest of its worker's requests for longer than this.
-_TURN_WAIT_FOR_SITE_PLUGINS = 3
 # A request for more servers would keep the turn too long.
 _MOST_SERVERS_IN_TURN = 10
 # After this many rounds and seconds, placement arbitrates.
@@ -41,7 +37,7 @@ class Reserver:
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
-        self._choosing = threading.Lock()
+        self._threads = turns.AmongThreads()
         self._workers = turns.AmongWorkers()
         self._shelf = leftovers.Shelf()
 
@@ -54,25 +50,33 @@ class Reserver:
         """Choose, and choose again if another request took the same host."""
         in_flight = snapshot.in_flight
         version = snapshot.candidates.version
-        if not in_flight or not conf.is_on('count_claims_in_flight'):
+        if not in_flight:
             choices = self._choose(attempt, snapshot)
             return choices, commit.reserve(attempt, unplaced, choices, version)
-        is_alone = not self._choosing.locked()
+        is_alone = not self._threads.is_taken
         with self._turn(snapshot), self._shelf.lent_to(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds_left = _GIVE_WAY_ROUNDS
             while True:
                 # Looking first only saves a round; the look after decides.
                 if not (is_alone and in_flight.is_quiet()):
-                    in_flight.refresh()
+                    snapshot.catch_up()
                 choices = self._choose(attempt, snapshot)
                 began = time.monotonic()
                 entries = commit.reserve(attempt, unplaced, choices, version)
                 now = time.monotonic()
-                spent = (rounds_left <= 0, now > deadline)
+                is_last = rounds_left <= 0 and now > deadline
+                news = snapshot.catch_up()
+                if _may_break_policy(snapshot, entries, news):
+                    if is_last:
+                        journal.remove(entries)
+                        raise outcomes.StartOver('members keep coming first')
                 # A large request would lose nearly every round, at great cost.
-                is_last = all(spent) if _is_small(snapshot) else any(spent)
-                if is_last or not _has_rival(in_flight, entries, now - began):
+                elif (
+                    is_last
+                    or not _is_small(snapshot)
+                    or not _has_rival(snapshot, entries, news, now - began)
+                ):
                     return choices, entries
                 journal.remove(entries)
                 metrics.count(metrics.CONFLICT)
@@ -104,51 +108,66 @@ class Reserver:
     def _turn(self, snapshot: snapshots.Snapshot) -> Iterator[None]:
         # Choosing is CPU-bound, so taking turns costs a worker nothing and
         # saves its requests from all picking the same host.
-        has_turn = _is_small(snapshot) and self._take_turn(snapshot.is_pure)
-        # Other workers could use other cores, and wait only for a brief one.
-        is_brief = has_turn and snapshot.is_pure and len(snapshot.placing) == 1
-        try:
-            with (
-                self._workers.turn() if is_brief else contextlib.nullcontext()
-            ):
-                yield
-        finally:
-            if has_turn:
-                self._choosing.release()
-
-    def _take_turn(self, is_pure: bool) -> bool:
-        if not is_pure:
-            return self._choosing.acquire(timeout=_TURN_WAIT_FOR_SITE_PLUGINS)
-        # Any longer, and the heartbeats that we read would look like deaths.
-        margin = CONF.service_down_time - CONF.report_interval
-        if not self._choosing.acquire(timeout=max(1, margin / 2)):
-            raise outcomes.StartOver('the hosts were read too long ago')
-        return True
+        with contextlib.ExitStack() as stack:
+            if _is_small(snapshot):
+                # Any longer, and the heartbeats read would look like deaths.
+                margin = CONF.service_down_time - CONF.report_interval
+                stack.enter_context(self._threads.turn(max(1, margin / 2)))
+            # Other workers could use other cores, so theirs must be brief.
+            if snapshot.is_pure and len(snapshot.placing) == 1:
+                stack.enter_context(self._workers.turn())
+            yield
 
 
 def _is_small(snapshot: snapshots.Snapshot) -> bool:
     return len(snapshot.placing) <= _MOST_SERVERS_IN_TURN
 
 
+def _may_break_policy(
+    snapshot: snapshots.Snapshot,
+    ours: Sequence[journal.Entry],
+    news: snapshots.News,
+) -> bool:
+    """Then both give way, since a hard policy cannot rest on timing."""
+    members = snapshot.members
+    return bool(members and groups.is_hard(members.group)) and any(
+        _clashes(snapshot, ours, other) for other in news.of_members
+    )
+
+
 def _has_rival(
-    in_flight: inflight.InFlight,
-    entries: Sequence[journal.Entry],
+    snapshot: snapshots.Snapshot,
+    ours: Sequence[journal.Entry],
+    news: snapshots.News,
     write_time: float,
 ) -> bool:
-    """Whether a choice that did not see ours has taken one of our hosts.
+    """Whether a choice that did not see ours is a reason to choose again.
 
     One that was made after our write will see it, and give way itself.
     """
-    nodes = {entry.facts.node_uuid for entry in entries}
-    servers = {entry.instance_uuid for entry in entries}
-    new = in_flight.refresh()
-    ours = entries[0].write_id
-    our_age = next((e.age for e in new if e.write_id == ours), 0)
+    nodes = {entry.facts.node_uuid for entry in ours}
+    rivals = [e for e in news.of_members if _clashes(snapshot, ours, e)]
+    if conf.is_on('count_claims_in_flight'):
+        rivals += [
+            other
+            for other in news.entries
+            if other.facts.node_uuid in nodes
+            and other.instance_uuid not in snapshot.placing
+        ]
+    write_id = ours[0].write_id
+    our_age = next((e.age for e in news.entries if e.write_id == write_id), 0)
     return any(
-        other.facts.node_uuid in nodes
-        and other.instance_uuid not in servers
-        and (
-            other.state != journal.PENDING or other.age >= our_age - write_time
-        )
-        for other in new
+        other.state != journal.PENDING or other.age >= our_age - write_time
+        for other in rivals
+    )
+
+
+def _clashes(
+    snapshot: snapshots.Snapshot,
+    ours: Sequence[journal.Entry],
+    other: journal.Entry,
+) -> bool:
+    members = snapshot.members
+    return members is not None and any(
+        members.clash(entry.facts.host, other.facts.host) for entry in ours
     )

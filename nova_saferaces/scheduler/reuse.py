@@ -121,14 +121,19 @@ class Recent:
         aggregates: Any,
         max_age: float,
         ask: Ask,
+        last_size: int,
     ) -> Search:
-        """Begin to `ask`, unless another request has. Does not wait."""
+        """Begin to `ask`, unless another request has. Does not wait.
+
+        `last_size` is how many providers the last such query found.
+        """
         shape = tuple(query.to_querystring() for query in queries)
         with self._lock:
             self._drop_old(aggregates)
             slot = self._slots.get(shape)
             if slot and slot.is_young(max_age):
-                if slot.is_of_use():
+                is_worth_a_wait = last_size >= MIN_PROVIDERS
+                if slot.candidates or (slot.is_of_use() and is_worth_a_wait):
                     return Search(slot, True, ask)
                 # The next answer would serve nobody else either.
                 slot = _Slot(context, aggregates, ask, may_be_shared=False)

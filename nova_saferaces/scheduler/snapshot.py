@@ -43,6 +43,14 @@ class Draft:
 
 
 @dataclasses.dataclass
+class News:
+    """Journal entries that a snapshot had not counted."""
+
+    entries: list[journal.Entry]
+    of_members: list[journal.Entry]
+
+
+@dataclasses.dataclass
 class Snapshot:
     #: After Nova's request filters.
     spec: Any
@@ -60,6 +68,8 @@ class Snapshot:
     placing: Collection[str]
     #: Providers that this request must not use.
     shunned: Collection[str]
+    #: Whether builds in flight add to their hosts' I/O operations.
+    counts_io_ops: bool
     #: Of the last draft, which may have been another request's.
     leftovers: Leftovers | None = None
     _mapped: set[str] = dataclasses.field(default_factory=set)
@@ -78,6 +88,16 @@ class Snapshot:
             spec.instance_group.hosts = self.members.hosts
             spec.instance_group.obj_reset_changes(['members', 'hosts'])
         return Draft(spec, list(hosts.values()), room)
+
+    def catch_up(self) -> News:
+        """Count what other requests have chosen since the last look."""
+        news = News([], [])
+        if self.in_flight:
+            news.entries = self.in_flight.refresh()
+            if self.members:
+                in_flight = self.in_flight.entries
+                news.of_members = self.members.count_claims(in_flight)
+        return news
 
     def claims_of_others(self) -> list[journal.Entry]:
         """Claims on these hosts that their compute nodes do not show."""
@@ -119,7 +139,11 @@ class Snapshot:
             for entry in entries
             if entry.instance_uuid not in self.placing
             and entry.state != journal.ABANDONED
-            and (entry.state != journal.PENDING or entry.writer_is_alive)
+            and (
+                entry.state != journal.PENDING
+                or entry.writer_is_alive
+                or entry.id in self.candidates.accounted
+            )
         ]
 
     def _unaccounted(self) -> list[journal.Entry]:
@@ -139,13 +163,19 @@ class Snapshot:
         on_host = collections.defaultdict(list)
         for entry in claims:
             on_host[self.hosts[str(entry.facts.node_uuid)].host].append(entry)
-        shown = {host: [e.id for e in on] for host, on in on_host.items()}
+        shown = {
+            host: [(entry.id, self.counts_io_ops) for entry in entries]
+            for host, entries in on_host.items()
+        }
         last = self.leftovers
         ranked = last.still_ranked(self.source, shown) if last else {}
         is_borrowed = last and last.source is not self.source
         source = self._instance_source(claims)
         copies = host_state.Copies()
         hosts = {}
+        most = self.candidates.most_per_host(
+            len(self.hosts), len(self.placing)
+        )
         for uuid, state in self.hosts.items():
             offered = self.candidates.by_provider.get(uuid, [])
             if self.shunned:
@@ -157,6 +187,8 @@ class Snapshot:
             # Placement would not have offered it, so it must not be weighed.
             if not (room.is_untouched(uuid) or room.first_fit(offered)):
                 continue
+            if len(offered) > most:
+                offered = room.sample(offered, most)
             if uuid in ranked:
                 hosts[uuid] = twin = ranked[uuid]
                 if is_borrowed:
@@ -167,10 +199,11 @@ class Snapshot:
                 host_state.isolate(twin, copies)
             for entry in on_host.get(state.host, ()):
                 if entry.facts.node_uuid == uuid:
-                    demand.apply(entry.facts.demand, twin)
+                    demand.apply(entry.facts, twin, self.counts_io_ops)
             host_state.set_instances(twin, source)
         # With more servers, later rounds leave their marks on the copies.
-        if len(self.placing) == 1:
+        # A group's members may be elsewhere by the next draft.
+        if len(self.placing) == 1 and not self.members:
             self.leftovers = Leftovers(self.source, hosts, shown)
         return hosts
 
@@ -178,7 +211,7 @@ class Snapshot:
         self, claims: Iterable[journal.Entry]
     ) -> host_state.InstanceSource:
         """Each host's instances, with claims added and members put right."""
-        members = self.members.uuids if self.members else set()
+        members = set(self.members.uuids if self.members else ())
         expected = collections.defaultdict(set)
         for entry in claims:
             if entry.instance_uuid not in members:

@@ -1,7 +1,7 @@
-"""Lines up one scheduler's workers, which would all pick the same host.
+"""Lines up one scheduler's requests, which would all pick the same host.
 
-Only speed depends on it: the journal catches every collision, and a worker
-that has waited too long goes ahead.
+Only speed depends on it: the journal catches every collision, and whoever has
+waited too long goes ahead.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 import contextlib
 import fcntl
+import math
 import tempfile
+import threading
 import time
 from typing import Any
 import weakref
@@ -19,6 +21,36 @@ _POLL = 0.002
 # Bytes of the file. Whoever is next holds the first while it waits for the
 # second, so that a busy worker cannot keep the turn to itself.
 _NEXT, _NOW = 0, 1
+
+
+class AmongThreads:
+    """The turn is taken from a holder that is slow."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._holder: object = None
+        self._held_until = -math.inf
+
+    @property
+    def is_taken(self) -> bool:
+        return time.monotonic() < self._held_until
+
+    @contextlib.contextmanager
+    def turn(self, wait: float) -> Iterator[None]:
+        token, deadline = object(), time.monotonic() + wait
+        with self._changed:
+            while (
+                left := min(self._held_until, deadline) - time.monotonic()
+            ) > 0:
+                self._changed.wait(left)
+            self._holder, self._held_until = token, time.monotonic() + _WAIT
+        try:
+            yield
+        finally:
+            with self._changed:
+                if self._holder is token:
+                    self._held_until = -math.inf
+                    self._changed.notify()
 
 
 class AmongWorkers:

@@ -79,6 +79,15 @@ def conflict(send):
     return response
 
 
+def busy(send):
+    response = requests.Response()
+    response.status_code = 409
+    response._content = (
+        b'{"errors": [{"code": "placement.concurrent_update"}]}'
+    )
+    return response
+
+
 def lose_reply(send):
     send()
     raise exceptions.ConnectFailure('connection reset')

@@ -322,12 +322,20 @@ class GroupPolicyInACell(GroupPolicy):
             types.SimpleNamespace(is_available=lambda: False),
         )
 
-    def test_a_lone_affinity_member_may_move_on(self):
-        self.fail_each_first_spawn()
-        server = self.boot(hints=self.make_group('affinity'))
-        # It cannot know that it is still alone.
-        self.assertEqual('ERROR', server['status'])
-        self.assertEqual({}, self.ledger())
+    @base.as_on_stock
+    def test_servers_of_no_group_bar_no_alternate(self):
+        def fill_the_hosts_meanwhile(host, uuid):
+            if failures and failures.pop():
+                for each in self.hosts:
+                    self.boot(host=each)
+                return True
+
+        for host in self.hosts:
+            self.boot(host=host)
+        failures = [True]
+        self.fail_spawns(fill_the_hosts_meanwhile)
+        server = self.boot(hints=self.make_group('anti-affinity'))
+        self.assertEqual('ACTIVE', server['status'])
 
     def test_max_server_per_host_outlives_two_reschedules(self):
         group = self.make_group('anti-affinity', max_server_per_host=2)

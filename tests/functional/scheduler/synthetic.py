@@ -26,6 +26,32 @@ def plain(value):
     return list(map(plain, value)) if isinstance(value, list) else value
 
 
+def two_numa_cells():
+    """Each has 4 shared and 4 dedicated CPUs, and a physnet of its own."""
+
+    def cell(number):
+        cpus = range(8 * number, 8 * number + 8)
+        return objects.NUMACell(
+            id=number,
+            socket=0,
+            cpuset=set(cpus[:4]),
+            pcpuset=set(cpus[4:]),
+            siblings=[{cpu} for cpu in cpus],
+            pinned_cpus=set(),
+            cpu_usage=0,
+            memory=4096,
+            memory_usage=0,
+            mempages=[
+                objects.NUMAPagesTopology(size_kb=4, total=2**20, used=0)
+            ],
+            network_metadata=objects.NetworkMetadata(
+                physnets={f'physnet{number}'}, tunneled=False
+            ),
+        )
+
+    return objects.NUMATopology(cells=[cell(0), cell(1)])._to_json()
+
+
 class Cloud(base.Cloud):
     HOSTS = 0
 

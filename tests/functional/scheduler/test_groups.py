@@ -10,6 +10,7 @@ from nova.scheduler import manager as stock_manager
 from nova.scheduler import utils as scheduler_utils
 
 from nova_saferaces.db import leases
+from nova_saferaces.scheduler import commit
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -61,6 +62,20 @@ class GroupTestCase(base.Cloud):
         go.set()
         return sorted(self.servers_by_host().values())
 
+    def prefer_another_host_each_time(self):
+        turns = iter(range(1000))
+
+        def rotate(real, manager, *args):
+            hosts = sorted(real(manager, *args), key=lambda host: host.host)
+            first = next(turns) % len(hosts)
+            return hosts[first:] + hosts[:first]
+
+        self.wrap(
+            stock_manager.SchedulerManager,
+            '_get_sorted_hosts',
+            rotate,
+        )
+
     def count_failed(self):
         return len(self.api.get_servers(search_opts={'status': 'ERROR'}))
 
@@ -83,18 +98,7 @@ class ParallelBoots(GroupTestCase):
 
     @base.race
     def test_affinity_uses_one_host(self):
-        turns = iter(range(1000))
-
-        def prefer_another_host_each_time(real, manager, *args):
-            hosts = sorted(real(manager, *args), key=lambda host: host.host)
-            first = next(turns) % len(hosts)
-            return hosts[first:] + hosts[:first]
-
-        self.wrap(
-            stock_manager.SchedulerManager,
-            '_get_sorted_hosts',
-            prefer_another_host_each_time,
-        )
+        self.prefer_another_host_each_time()
         group = self.make_group('affinity')
         with self.unless('members are on several hosts'):
             self.assertEqual([4], self.boot_in_parallel(4, group))
@@ -121,11 +125,47 @@ class ParallelBoots(GroupTestCase):
             costs.append(len(self.wire.calls))
         self.assertEqual([3] * 10, costs)
 
-    def test_switched_off_it_takes_no_turn(self):
-        self.options(check_groups=False, lease_wait=0)
+    def test_switched_off_members_collide(self):
+        self.options(check_groups=False, count_claims_in_flight=False)
         group = self.make_group('anti-affinity')
-        with leases.hold(f'group:{group["group"]}'):
-            self.assertEqual('ACTIVE', self.boot(hints=group)['status'])
+        self.assertEqual([2], self.boot_in_parallel(2, group))
+
+
+class WithoutTheLease(GroupTestCase):
+    """The journal alone keeps the policy."""
+
+    def choose_blindly(self, count, policy):
+        """Each has chosen a host before any has written its choice."""
+        group = self.make_group(policy)
+        self.options(lease_wait=0, count_claims_in_flight=False)
+        leases.Lease(f'group:{group["group"]}').try_acquire()
+        self.wrap(commit, 'reserve', self.meeting(count).before)
+        return self.boot_in_parallel(count, group)
+
+    def test_anti_affinity(self):
+        self.assertEqual([1, 1, 1], self.choose_blindly(4, 'anti-affinity'))
+        self.assert_ledger_matches_servers()
+
+    def test_affinity(self):
+        self.prefer_another_host_each_time()
+        self.assertEqual([3], self.choose_blindly(3, 'affinity'))
+
+    def test_a_stalled_scheduler_cannot_confirm_what_others_ignored(self):
+        self.prefer_another_host_each_time()
+        group = self.make_group('affinity')
+        self.options(lease_wait=0)
+        leases.Lease(f'group:{group["group"]}').try_acquire()
+        stalled = interleave.Gate()
+        self.wire.on(faults.is_claim, stalled.before)
+        self.ask_to_boot(hints=group)
+        stalled.wait_until_reached()
+        interleave.expire_leases('claim:')
+
+        later = self.boot(hints=group)
+        stalled.open()
+
+        self.assertEqual({later[HOST]: 2}, self.servers_by_host())
+        self.assert_ledger_matches_servers()
 
 
 class AcrossCells(GroupTestCase):
@@ -156,6 +196,9 @@ class AcrossCells(GroupTestCase):
         self.wrap(nova_context, 'scatter_gather_cells', far_is_down)
 
         self.assertEqual('ERROR', self.boot(hints=group)['status'])
+        # Once another member shows where the group is, nothing is in doubt.
+        self.boot(hints=group, availability_zone=':host0')
+        self.assertEqual('host0', self.boot(hints=group)[HOST])
 
 
 class Counting(GroupTestCase):
@@ -237,24 +280,11 @@ class Counting(GroupTestCase):
         ).create()
         self.assertEqual('host1', self.boot(hints=self.group)[HOST])
 
-    def test_only_a_hard_policy_is_refused_for_a_stuck_turn(self):
+    def test_nobody_is_refused_for_a_stuck_turn(self):
         self.options(lease_wait=0)
-        soft = self.make_group('soft-affinity')
-        for group, status in ((soft, 'ACTIVE'), (self.group, 'ERROR')):
+        for group in (self.make_group('soft-affinity'), self.group):
             with leases.hold(f'group:{group["group"]}'):
-                self.assertEqual(status, self.boot(hints=group)['status'])
-
-    def test_a_queue_that_moves_is_waited_out(self):
-        timeouts = [leases.Timeout()] * 2
-
-        def hold(real, name, *args, **kwargs):
-            if name.startswith('group:') and timeouts:
-                raise timeouts.pop()
-            return real(name, *args, **kwargs)
-
-        self.wrap(leases, 'hold', hold)
-        self.assertEqual('ACTIVE', self.boot(hints=self.group)['status'])
-        self.assertEqual([], timeouts)
+                self.assertEqual('ACTIVE', self.boot(hints=group)['status'])
 
     def test_an_unchecked_claim_on_the_same_host_is_undone_whole(self):
         self.flags(allow_resize_to_same_host=True)

@@ -87,6 +87,8 @@ class Search(base.Cloud):
         self.assertIn(
             'AggregateInstanceExtraSpecsFilter removed the last of 4', line
         )
+        self.assertIn('the search ended after 4 candidates', line)
+        self.assertIn('max_allocation_candidates', line)
         self.assertEqual(
             'No valid host was found. There are not enough hosts available.',
             server['fault']['message'].splitlines()[0],

@@ -1,0 +1,136 @@
+"""A large request is written in batches, and is still all or nothing."""
+
+from nova import objects
+
+from nova_saferaces.claims import allocations
+from nova_saferaces.db import journal
+from tests.functional import base
+from tests.functional import faults
+from tests.functional import interleave
+from tests.functional.scheduler import synthetic
+from tests.functional.scheduler import test_claims
+
+
+class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
+    SCHEDULERS = 1
+
+    def setUp(self):
+        super().setUp()
+        for number in range(12):
+            self.add_host(f'host{number}')
+        self.whole_host = self.spec(self.make_flavor(vcpus=10))
+        self.uuids = base.new_uuids(11)
+
+    def take_hosts_meanwhile(self, count):
+        """After the first batch, strangers fill hosts that were chosen."""
+        self.first_batch = {}
+        self.strangers = base.new_uuids(count)
+
+        def take(send):
+            response = send()
+            self.first_batch = self.ledger()
+            waiting = [
+                entry.facts.claim
+                for entry in journal.of_servers(self.uuids)
+                if entry.instance_uuid not in self.first_batch
+            ]
+            for stranger, claim in zip(self.strangers, waiting):
+                body = {
+                    **allocations.as_request(claim),
+                    'project_id': 'p',
+                    'user_id': 'u',
+                }
+                url = f'/allocations/{stranger}'
+                self.placement.put(url, body, version='1.12')
+            return response
+
+        self.wire.on(faults.is_claim, faults.once(take))
+
+    def forget_strangers(self):
+        for stranger in self.strangers:
+            self._delete_server_allocations(stranger)
+
+    def test_what_landed_is_kept_and_only_the_rest_is_chosen_again(self):
+        self.take_hosts_meanwhile(1)
+
+        outcome = self.outcome(self.whole_host, self.uuids)
+
+        self.forget_strangers()
+        self.assert_claimed_once(self.uuids, outcome, vcpus=10)
+        self.assertEqual(5, len(self.first_batch))
+        self.assertLessEqual(self.first_batch.items(), self.ledger().items())
+        self.assertEqual(0, self.wire.count(lambda m, _: m == 'delete'))
+
+    def test_anti_affinity_counts_what_landed(self):
+        group = self.make_group('anti-affinity')['group']
+        spec = self.spec(
+            self.make_flavor(vcpus=1),
+            instance_group=objects.InstanceGroup.get_by_uuid(
+                self.context, group
+            ),
+        )
+        spec.instance_group.hosts = []
+        refusals = iter([False, True, True])
+
+        def refuse_a_batch_and_then_a_server(send):
+            return faults.busy(send) if next(refusals, False) else send()
+
+        self.wire.on(faults.is_claim, refuse_a_batch_and_then_a_server)
+
+        outcome = self.outcome(spec, self.uuids)
+
+        self.assert_claimed_once(self.uuids, outcome)
+        self.assertEqual(11, len({hosts[0] for hosts in outcome}))
+
+    def test_what_landed_is_freed_if_the_rest_does_not_fit(self):
+        self.take_hosts_meanwhile(2)
+
+        reason = self.reason(self.whole_host, self.uuids)
+
+        self.assertIn('There are not enough hosts available.', reason)
+        self.assertEqual(set(self.strangers), set(self.ledger()))
+
+    def test_what_landed_is_freed_if_placement_takes_no_more(self):
+        writes = iter([True])
+        self.wire.on(
+            faults.is_claim,
+            lambda send: send() if next(writes, False) else faults.down(send),
+        )
+        self.assertIn('unavailable', self.reason(self.whole_host, self.uuids))
+        self.assertEqual({}, self.ledger())
+
+    def stall_after_the_first_batch(self):
+        stall = interleave.Gate()
+        self.addCleanup(stall.open)
+        self.wire.on(faults.is_claim, stall.after)
+        stalled = interleave.start(
+            lambda: self.outcome(self.whole_host, self.uuids)
+        )
+        stall.wait_until_reached()
+        interleave.expire_leases('claim:')
+        return stall, stalled
+
+    def test_a_repeat_finishes_what_a_crash_between_batches_left(self):
+        stall, stalled = self.stall_after_the_first_batch()
+        landed = self.ledger()
+
+        outcomes = [self.outcome(self.whole_host, self.uuids) for _ in 'ab']
+        stall.open()
+
+        self.assert_claimed_once(
+            self.uuids, *outcomes, stalled.result(60), vcpus=10
+        )
+        self.assertLessEqual(landed.items(), self.ledger().items())
+
+    def test_a_repeat_that_does_not_fit_frees_what_the_crash_left(self):
+        stall, stalled = self.stall_after_the_first_batch()
+        taken = {host for held in self.ledger().values() for host in held}
+        for host in sorted(self.nodes.keys() - taken)[:2]:
+            self.update_service(host, disabled=True)
+
+        self.reason(self.whole_host, self.uuids)
+        self.assertEqual({}, self.ledger())
+
+        stall.open()
+        stalled.result(60)
+        self.assertIn(len(self.ledger()), (0, len(self.uuids)))
