@@ -34,12 +34,10 @@ LOG = logging.getLogger(__name__)
 
 _BUSY = (leases.Timeout, allocations.Changed, allocations.Refused)
 _A_DAY = 86400
-# A migration that ended well has given its allocation up.
+# Not `reverted`, which is set before the allocation is handed back.
 _MAY_HOLD = sa.and_(
     servers.MIGRATIONS.c.uuid.is_not(None),
-    servers.MIGRATIONS.c.status.not_in(
-        ('completed', 'confirmed', 'done', 'reverted')
-    ),
+    servers.MIGRATIONS.c.status.not_in(('completed', 'confirmed', 'done')),
 )
 
 # The deleted servers that this process need not sweep again.

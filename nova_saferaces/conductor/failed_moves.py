@@ -53,7 +53,7 @@ class Move:
             return
         context, uuid = self._context, self._instance.uuid
         with contextlib.suppress(placement.Unavailable):
-            if self._is_evacuation or self._is_unshelve:
+            if self._is_evacuation or not self._source:
                 held = allocations.read(context, uuid).amounts
                 if held and not self._source and _is_still_owed(uuid):
                     allocations.delete(context, uuid)

@@ -37,6 +37,7 @@ HOST_STEPS = (
     'prep_resize',
     'resize_instance',
     'finish_resize',
+    'finish_revert_resize',
     'live_migration',
     '_do_live_migration',
     '_post_live_migration',
@@ -365,6 +366,23 @@ class Deletes(MoveTestCase):
         self.assert_nothing_is_held_after_deletes_in(
             'evacuate', 'forced evacuate', 'unshelve'
         )
+
+    @base.race
+    def test_while_a_migration_is_reverted(self):
+        def delete_first(real, step):
+            self.delete(server)
+            return real(step)
+
+        server = self.prepare('migrate')
+        self._migrate_server(server)
+        step = (self.hosts_steps, 'finish_revert_resize')
+        with self.once_at(*step, delete_first) as done:
+            self.act(server, 'revertResize')
+            self.until(lambda: done and not self.running)
+        self.sweep()
+
+        with self.unless('a deleted server holds allocations'):
+            self.assertEqual({}, self.ledger())
 
     def test_a_soft_deleted_server_holds_its_host_until_it_is_reclaimed(self):
         self.flags(reclaim_instance_interval=3600)
