@@ -1,6 +1,5 @@
 """A database outage is waited out, or ends the request. No boot is lost."""
 
-import collections
 import itertools
 import threading
 
@@ -197,14 +196,18 @@ class WholeDatabase(OutageTestCase):
             self.boot_into_an_outage_at(*step)
             self.sweep()
 
+            servers = [
+                self.api.get_server(each['id'])
+                for each in self.api.get_servers()
+            ]
             with self.unless('servers stay in BUILD'):
-                faults = collections.Counter(
-                    'database is unavailable' in str(server.get('fault'))
-                    for server in self.api.get_servers()
-                )
-                self.assertEqual({True: 2}, faults, step)
+                statuses = [server['status'] for server in servers]
+                self.assertEqual(['ERROR'] * 2, statuses, step)
+            for server in servers:
+                fault = server['fault']['message']
+                self.assertIn('database is unavailable', fault, step)
             self.assert_nothing_is_left_over()
-            for server in self.api.get_servers():
+            for server in servers:
                 self._delete_server(server)
 
     def test_a_clean_up_is_tried_again_with_no_sweep(self):
