@@ -6,7 +6,6 @@ import json
 from typing import Any
 import uuid
 
-from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
 from nova_saferaces.claims import demand
@@ -16,6 +15,7 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import servers
 from nova_saferaces.conductor import cell_groups
 from nova_saferaces.db import journal
+from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def claim_if_allowed(claim: Any, spec: Any, offer: Any) -> bool:
     try:
         if schema.is_available():
             allowed = _with_the_journal(claim, spec, offer)
-    except db_exc.DBError as error:
+    except outages.ERRORS as error:
         LOG.warning('Checking the group from this cell alone: %r', error)
     if allowed is None:
         allowed = _from_the_cell(claim, spec, offer)

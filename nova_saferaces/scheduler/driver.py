@@ -8,7 +8,6 @@ from typing import Any, List
 
 from nova import exception
 from oslo_config import cfg
-from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
 from nova_saferaces import conf
@@ -19,6 +18,7 @@ from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
 from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db import outages
 from nova_saferaces.scheduler import adopt
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import choose
@@ -282,7 +282,7 @@ def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
     except leases.Timeout as error:
         cause = f'timed out waiting for lease {error}'
         reason = 'Timed out waiting for another request to finish.'
-    except db_exc.DBError as error:
+    except outages.ERRORS as error:
         cause = f'a database is unavailable: {str(error).splitlines()[0]}'
         reason = 'The database is unavailable.'
     LOG.info(
