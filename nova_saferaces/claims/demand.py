@@ -19,6 +19,8 @@ _SIZES = ('vcpus', 'memory_mb', 'root_gb', 'ephemeral_gb')
 def of(spec: Any, candidate: Any, numa_limits: Any) -> dict[str, Any]:
     """`numa_limits` are what NUMATopologyFilter left on the chosen host."""
     demand = {name: getattr(spec.flavor, name) for name in _SIZES}
+    if field(spec, 'is_bfv'):
+        demand['root_gb'] = 0  # As its compute host will count it.
     numa = field(spec, 'numa_topology')
     pci = field(spec, 'pci_requests')
     if numa:

@@ -77,6 +77,24 @@ class Pinned(synthetic.Cloud):
         self.assertEqual(['host'], base.first_hosts(answer))
 
 
+class Disks(synthetic.Cloud):
+    def configure(self):
+        self.flags(
+            weight_classes=['nova.scheduler.weights.disk.DiskWeigher'],
+            group='filter_scheduler',
+        )
+
+    @base.as_on_stock
+    def test_a_boot_from_volume_takes_no_local_disk(self):
+        self.add_host('roomy')
+        self.add_host('tight', free_disk_gb=90)
+        spec = self.spec(is_bfv=True)
+        spec.flavor.root_gb = 40
+        for _ in range(2):
+            answer = self.select(spec, base.new_uuids(1))
+            self.assertEqual(['roomy'], base.first_hosts(answer))
+
+
 class Counters(base.Cloud):
     HOSTS = 2
     EXTRA_FILTERS = ('IoOpsFilter', 'NumInstancesFilter')
