@@ -171,8 +171,8 @@ def _post(
             global_request_id=context.global_id,
         )
     except placement.Unavailable as error:
-        # One transaction, so one consumer speaks for all.
-        if read(context, changes[0].consumer).amounts != changes[0].after:
+        # All of them, since a duplicate may have made part of the same write.
+        if any(read(context, c.consumer).amounts != c.after for c in changes):
             raise
         LOG.info('Placement made the write but lost its reply (%s)', error)
         return

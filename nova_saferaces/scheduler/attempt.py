@@ -23,7 +23,8 @@ LOG = logging.getLogger(__name__)
 
 _WIDENING = 8
 _OUTAGES = 3
-# A provider that placement offers and then refuses this often is broken.
+# A provider that placement offers and then refuses in this many attempts is
+# broken.
 _STRIKES = 3
 _DOUBTS = 7
 
@@ -49,15 +50,15 @@ class Attempt:
     suspects: set[str] = dataclasses.field(default_factory=set)
     #: Entries whose claims are in placement, of which no caller has been told.
     unconfirmed: list[journal.Entry] = dataclasses.field(default_factory=list)
-    _strikes: collections.Counter[str] = dataclasses.field(
-        default_factory=collections.Counter
-    )
+    #: The providers that placement refused, each with the attempt's number.
+    _strikes: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     _outages: int = 0
     _doubts: int = 0
 
     @property
     def shunned(self) -> set[str]:
-        return {p for p, count in self._strikes.items() if count >= _STRIKES}
+        counts = collections.Counter(provider for provider, _ in self._strikes)
+        return {p for p, count in counts.items() if count >= _STRIKES}
 
     @property
     def counts_others(self) -> bool:
@@ -95,7 +96,9 @@ class Attempt:
         self._doubts += 1
 
     def note_refusal(self, detail: str, providers: Iterable[str]) -> None:
-        self._strikes.update(p for p in set(providers) if p in detail)
+        self._strikes.update(
+            (p, self.number) for p in providers if p in detail
+        )
 
     def widen(self, cut_at: int | None) -> bool:
         bound = CONF.saferaces.max_search_results

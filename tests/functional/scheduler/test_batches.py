@@ -21,6 +21,14 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
         self.whole_host = self.spec(self.make_flavor(vcpus=10))
         self.uuids = base.new_uuids(11)
 
+    def hold(self, consumer, claim):
+        body = {
+            **allocations.as_request(claim),
+            'project_id': 'p',
+            'user_id': 'u',
+        }
+        self.placement.put(f'/allocations/{consumer}', body, version='1.12')
+
     def take_hosts_meanwhile(self, count):
         """After the first batch, strangers fill hosts that were chosen."""
         self.first_batch = {}
@@ -35,13 +43,7 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
                 if entry.instance_uuid not in self.first_batch
             ]
             for stranger, claim in zip(self.strangers, waiting):
-                body = {
-                    **allocations.as_request(claim),
-                    'project_id': 'p',
-                    'user_id': 'u',
-                }
-                url = f'/allocations/{stranger}'
-                self.placement.put(url, body, version='1.12')
+                self.hold(stranger, claim)
             return response
 
         self.wire.on(faults.is_claim, faults.once(take))
@@ -98,6 +100,40 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
         )
         self.assertIn('unavailable', self.reason(self.whole_host, self.uuids))
         self.assertEqual({}, self.ledger())
+
+    def test_a_host_that_was_full_for_one_attempt_is_tried_again(self):
+        (stranger,) = base.new_uuids(1)
+        spec = self.spec(self.make_flavor(vcpus=2), force_hosts=['host0'])
+
+        def fill_the_host(send):
+            self.hold(stranger, {self.nodes['host0'].uuid: {'VCPU': 10}})
+            return send()
+
+        def free_the_host(send):
+            self._delete_server_allocations(stranger)
+            return send()
+
+        self.wire.on(faults.is_claim, faults.once(fill_the_host))
+        self.wire.on(faults.is_search, faults.once(free_the_host, skip=1))
+
+        outcome = self.outcome(spec, self.uuids[:4])
+
+        self.assert_claimed_once(self.uuids[:4], outcome, vcpus=2)
+
+    def test_one_late_claim_does_not_prove_that_its_batch_landed(self):
+        def land_only_the_first(send):
+            first = min(
+                journal.of_servers(self.uuids),
+                key=lambda entry: entry.facts.node_uuid,
+            )
+            self.hold(first.instance_uuid, first.facts.claim)
+            return faults.down(send)
+
+        self.wire.on(faults.is_claim, faults.once(land_only_the_first))
+
+        outcome = self.outcome(self.whole_host, self.uuids)
+
+        self.assert_claimed_once(self.uuids, outcome, vcpus=10)
 
     def stall_after_the_first_batch(self):
         stall = interleave.Gate()
