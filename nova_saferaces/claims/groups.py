@@ -131,7 +131,25 @@ class Members:
 
     @property
     def has_unconfirmed_claims(self) -> bool:
-        return any(e.state == journal.PENDING for e in self._claims.values())
+        """Whether a hard policy counts a claim that may be withdrawn."""
+        return is_hard(self.group) and any(
+            entry.state == journal.PENDING for entry in self._claims.values()
+        )
+
+    @property
+    def is_in_dispute(self) -> bool:
+        """Whether an affinity group has a second host only by a choice that
+        may be about to give way. Following that one would split the group."""
+        if self.group.policy != AFFINITY or len(self.hosts) < 2:
+            return False
+        firm = {host for hosts in self._recorded.values() for host in hosts}
+        tentative: set[str] = set()
+        for entry in self._claims.values():
+            may_yield = (
+                entry.state == journal.PENDING and entry.writer_is_alive
+            )
+            (tentative if may_yield else firm).add(str(entry.facts.host))
+        return not tentative <= firm
 
     @property
     def has_unknown_host(self) -> bool:
@@ -153,7 +171,8 @@ class Members:
     def allows(self, host: str, instance_uuid: str) -> bool:
         """Whether the policy lets one of the servers being placed go there."""
         if self.group.policy == AFFINITY:
-            return not self.has_unknown_host and host in (self.hosts or [host])
+            is_known = not (self.has_unknown_host or self.is_in_dispute)
+            return is_known and host in (self.hosts or [host])
         present = self.by_host.get(host, set())
         return instance_uuid in present or len(present) < self._limit_per_host
 

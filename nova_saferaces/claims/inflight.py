@@ -91,6 +91,13 @@ class InFlight:
         """
         known = _ids(self.entries)
         self.recent = self._read()
+        # An entry older than the horizon leaves `recent` as it settles.
+        if gone := known - _ids(self.recent) - _ids(self._claimed):
+            self._claimed = self._claimed + [
+                entry
+                for entry in journal.of_servers({uuid for _, uuid in gone})
+                if entry.id in gone and entry.state == journal.SETTLED
+            ]
         self.entries = self._claimed + [
             entry
             for entry in self.recent

@@ -29,6 +29,10 @@ class Request:
         self.is_move = bool(
             self.ignore_hosts or (destination and 'cell' in destination)
         )
+        #: Whether Nova skips the filters, and so the group's policy.
+        self.is_forced = bool(
+            field(spec, 'force_hosts') or field(spec, 'force_nodes')
+        )
         #: What is asked for. A live migration asks again, in the same API
         #: request, with one more host to ignore.
         self.shape = _digest(

@@ -9,7 +9,6 @@ from typing import Any
 from nova_saferaces import conf
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
-from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import arrivals
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import candidates
@@ -186,8 +185,7 @@ def _sort_out(
         attempt.suspects,
         attempt.is_dry_run,
     )
-    is_forced = field(spec, 'force_hosts') or field(spec, 'force_nodes')
-    if members.has_unknown_host and not is_forced:
+    if members.has_unknown_host and not attempt.request.is_forced:
         raise outcomes.Refusal(
             "a group member's cell did not answer", outcomes.NOT_ENOUGH_HOSTS
         )

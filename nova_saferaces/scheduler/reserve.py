@@ -86,6 +86,9 @@ class Reserver:
     def _choose(
         self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
     ) -> list[alternates.Choice]:
+        members = snapshot.members
+        if members and members.is_in_dispute and not attempt.request.is_forced:
+            raise outcomes.StartOver('members have chosen different hosts')
         while True:
             draft = snapshot.draft(attempt.counts_others)
             choices = choose.choose(

@@ -9,8 +9,12 @@ from nova.compute import manager as compute_manager
 from nova.scheduler import manager as stock_manager
 from nova.scheduler import utils as scheduler_utils
 
+from nova_saferaces.db import engine
+from nova_saferaces.db import journal
 from nova_saferaces.db import leases
+from nova_saferaces.db.tables import CLAIMS
 from nova_saferaces.scheduler import commit
+from nova_saferaces.scheduler import reserve
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -134,11 +138,16 @@ class ParallelBoots(GroupTestCase):
 class WithoutTheLease(GroupTestCase):
     """The journal alone keeps the policy."""
 
+    def make_group_whose_lease_is_taken(self, policy):
+        group = self.make_group(policy)
+        self.options(lease_wait=0)
+        leases.Lease(f'group:{group["group"]}').try_acquire()
+        return group
+
     def choose_blindly(self, count, policy):
         """Each has chosen a host before any has written its choice."""
-        group = self.make_group(policy)
-        self.options(lease_wait=0, count_claims_in_flight=False)
-        leases.Lease(f'group:{group["group"]}').try_acquire()
+        group = self.make_group_whose_lease_is_taken(policy)
+        self.options(count_claims_in_flight=False)
         self.wrap(commit, 'reserve', self.meeting(count).before)
         return self.boot_in_parallel(count, group)
 
@@ -152,9 +161,7 @@ class WithoutTheLease(GroupTestCase):
 
     def test_a_stalled_scheduler_cannot_confirm_what_others_ignored(self):
         self.prefer_another_host_each_time()
-        group = self.make_group('affinity')
-        self.options(lease_wait=0)
-        leases.Lease(f'group:{group["group"]}').try_acquire()
+        group = self.make_group_whose_lease_is_taken('affinity')
         stalled = interleave.Gate()
         self.wire.on(faults.is_claim, stalled.before)
         self.ask_to_boot(hints=group)
@@ -166,6 +173,60 @@ class WithoutTheLease(GroupTestCase):
 
         self.assertEqual({later[HOST]: 2}, self.servers_by_host())
         self.assert_ledger_matches_servers()
+
+    def prefer(self, host):
+        def put_first(real, *args):
+            return sorted(real(*args), key=lambda state: state.host != host)
+
+        self.wrap(
+            stock_manager.SchedulerManager, '_get_sorted_hosts', put_first
+        )
+
+    def test_affinity_does_not_follow_a_choice_that_is_giving_way(self):
+        group = self.make_group_whose_lease_is_taken('affinity')
+        chosen, giving_way = interleave.Gate(), interleave.Gate()
+        self.prefer('host1')
+        self.wrap(commit, 'reserve', chosen.before)
+        self.ask_to_boot(hints=group)
+        chosen.wait_until_reached()
+        self.prefer('host0')
+        self.boot(hints=group)
+        self.wrap(journal, 'remove', giving_way.before)
+        chosen.open()
+        giving_way.wait_until_reached()
+
+        def open_the_gate(real, *args):
+            try:
+                return real(*args)
+            finally:
+                giving_way.open()
+
+        self.prefer('host1')
+        self.wrap(reserve.Reserver, 'reserve', open_the_gate)
+        self.ask_to_boot(hints=group)
+
+        self.assertEqual({'host0': 3}, self.servers_by_host())
+
+    def test_affinity_follows_a_slow_claim_that_is_built_meanwhile(self):
+        group = self.make_group_whose_lease_is_taken('affinity')
+        slow, observed = interleave.Gate(), interleave.Gate()
+        self.prefer('host0')
+        self.wire.on(faults.is_claim, slow.before)
+        first = self.ask_to_boot(hints=group).json()['server']
+        slow.wait_until_reached()
+        a_while_ago = CLAIMS.c.created_at - 10000
+        engine.change(CLAIMS.update().values(created_at=a_while_ago))
+        self.prefer('host1')
+        self.wrap(reserve.Reserver, 'reserve', observed.before)
+        self.ask_to_boot(hints=group)
+        observed.wait_until_reached()
+
+        slow.open()
+        self.settled(first)
+        self.sweep()
+        observed.open()
+
+        self.assertEqual({'host0': 2}, self.servers_by_host())
 
 
 class AcrossCells(GroupTestCase):
@@ -279,6 +340,23 @@ class Counting(GroupTestCase):
             dest_compute_id=1,
         ).create()
         self.assertEqual('host1', self.boot(hints=self.group)[HOST])
+
+    @base.as_on_stock
+    def test_a_soft_policy_is_no_reason_to_search_again(self):
+        group, slow = self.make_group('soft-anti-affinity'), interleave.Gate()
+        self.wire.on(faults.is_claim, slow.before)
+        self.ask_to_boot(hints=group)
+        slow.wait_until_reached()
+        self.wire.calls.clear()
+
+        refused = self.boot(self.make_flavor(vcpus=11), hints=group)
+        searches = self.wire.count(faults.is_search)
+        slow.open()
+
+        self.assertEqual('ERROR', refused['status'])
+        # A refusal that rests on what was cached takes one more look.
+        self.assertLessEqual(searches, 2)
+        self.assertEqual({'ACTIVE': 1, 'ERROR': 1}, self.statuses())
 
     def test_nobody_is_refused_for_a_stuck_turn(self):
         self.options(lease_wait=0)
