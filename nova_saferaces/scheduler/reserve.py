@@ -30,6 +30,9 @@ _MOST_SERVERS_IN_TURN = 10
 # After this many rounds and seconds, placement arbitrates.
 _GIVE_WAY_ROUNDS = 3
 _GIVE_WAY_SECONDS = 5
+# A site's own filter may wait for I/O, which Nova does for many requests at
+# once. With one, this is all the time spent on turns and on giving way.
+_SITE_PLUGIN_PATIENCE = 1
 
 
 class Reserver:
@@ -54,6 +57,7 @@ class Reserver:
             choices = self._choose(attempt, snapshot)
             return choices, commit.reserve(attempt, unplaced, choices, version)
         is_alone = not self._threads.is_taken
+        arrived = time.monotonic()
         with self._turn(snapshot), self._shelf.lent_to(snapshot):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds_left = _GIVE_WAY_ROUNDS
@@ -66,6 +70,9 @@ class Reserver:
                 entries = commit.reserve(attempt, unplaced, choices, version)
                 now = time.monotonic()
                 is_last = rounds_left <= 0 and now > deadline
+                is_too_slow = not snapshot.is_pure and (
+                    now - arrived > _SITE_PLUGIN_PATIENCE
+                )
                 news = snapshot.catch_up()
                 if _may_break_policy(snapshot, entries, news):
                     if is_last:
@@ -74,6 +81,7 @@ class Reserver:
                 # A large request would lose nearly every round, at great cost.
                 elif (
                     is_last
+                    or is_too_slow
                     or not _is_small(snapshot)
                     or not _has_rival(snapshot, entries, news, now - began)
                 ):
@@ -115,7 +123,10 @@ class Reserver:
             if _is_small(snapshot):
                 # Any longer, and the heartbeats read would look like deaths.
                 margin = CONF.service_down_time - CONF.report_interval
-                stack.enter_context(self._threads.turn(max(1, margin / 2)))
+                wait = max(1, margin / 2)
+                if not snapshot.is_pure:
+                    wait = _SITE_PLUGIN_PATIENCE
+                stack.enter_context(self._threads.turn(wait))
             # Other workers could use other cores, so theirs must be brief.
             if snapshot.is_pure and len(snapshot.placing) == 1:
                 stack.enter_context(self._workers.turn())
