@@ -37,7 +37,8 @@ SWITCHES = {
         _switch(
             'resend_requests',
             'Conductor: send a timed-out scheduling request again, when only '
-            'protected schedulers can receive it.',
+            'protected schedulers can receive it. They take it only with '
+            'idempotent_claims on.',
         ),
         _switch(
             'release_claims',
