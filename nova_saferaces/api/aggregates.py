@@ -157,7 +157,12 @@ class _FirstNodeMirror:
 
     def aggregate_remove_host(self, *args: Any, **kwargs: Any) -> None:
         # Nova removes from placement first, so that an outage fails the call.
-        placement.Client().aggregate_remove_host(*args, **kwargs)
+        remove = placement.Client().aggregate_remove_host
+        try:
+            remove(*args, **kwargs)
+        except placement.Unavailable:
+            # Only the reply may be lost. This reads before it writes again.
+            remove(*args, **kwargs)
 
 
 class _FanoutWithDeadline(query.SchedulerQueryClient):

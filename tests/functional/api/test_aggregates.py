@@ -184,27 +184,30 @@ class Mirror(AggregateTestCase):
 
         self.assert_members(['host0'], aggregate)
 
-    def assert_agreement_after_a_remove_that_meets(self, fault):
+    def remove_while_writes_meet(self, fault):
         aggregate = self.make('a')
         self.add(aggregate, 'host0')
         self.wire.on(lambda method, url: method == 'put', fault)
         response = self.remove(aggregate, 'host0')
         self.wire.heal()
-
         self.sweep()
-
-        self.assertIn(response.status_code, (200, 503))
-        self.assert_members([] if response.ok else ['host0'], aggregate)
+        return aggregate, response.status_code
 
     @base.race
-    def test_a_remove_whose_write_is_lost_leaves_both_in_agreement(self):
-        self.assert_agreement_after_a_remove_that_meets(faults.down)
+    def test_a_remove_whose_write_is_lost_keeps_the_host_in_both(self):
+        aggregate, code = self.remove_while_writes_meet(faults.down)
+
+        self.assertEqual(['host0'], self.in_placement(aggregate))
+        with self.unless('the host leaves Nova and stays in placement'):
+            self.assertEqual(['host0'], self.show(aggregate)['hosts'])
+        self.assertEqual(503, code)
 
     @base.as_on_stock
-    def test_a_remove_whose_reply_is_lost_leaves_both_in_agreement(self):
-        self.assert_agreement_after_a_remove_that_meets(
-            faults.once(faults.lose_reply)
-        )
+    def test_a_remove_whose_reply_is_lost_succeeds(self):
+        aggregate, code = self.remove_while_writes_meet(faults.lose_reply)
+
+        self.assertEqual(200, code)
+        self.assert_members([], aggregate)
 
     @base.race
     def test_every_node_of_a_host_is_mirrored(self):
