@@ -24,7 +24,11 @@ from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
 
-_UUIDS = sa.select(models.CellMapping.__table__.c.uuid)
+_CELLS = models.CellMapping.__table__
+_HAS_HOSTS = sa.exists().where(
+    models.HostMapping.__table__.c.cell_id == _CELLS.c.id
+)
+_MAPPED = sa.select(_CELLS.c.uuid, _HAS_HOSTS)
 
 
 def install(patch: plugin.Patch) -> None:
@@ -40,7 +44,7 @@ def _load_cells(module: ModuleType, stock: Callable[[], None]) -> None:
     known = {cell.uuid for cell in module.CELLS}
     try:
         with outages.not_waiting():
-            if known and known != {uuid for (uuid,) in engine.rows(_UUIDS)}:
+            if known and _is_outdated(known):
                 # Never emptied, since another thread may be about to read it.
                 vars(module)['CELLS'] = objects.CellMappingList.get_all(
                     nova_context.get_admin_context()
@@ -48,3 +52,12 @@ def _load_cells(module: ModuleType, stock: Callable[[], None]) -> None:
     except outages.ERRORS as error:
         LOG.warning('Cannot look for new cells: %s', causes.describe(error))
     stock()
+
+
+def _is_outdated(known: set[str]) -> bool:
+    # Until a new cell has a host, its database may not be ready to be asked.
+    return known != {
+        uuid
+        for uuid, has_hosts in engine.rows(_MAPPED)
+        if has_hosts or uuid in known
+    }

@@ -26,6 +26,7 @@ nova.context:load_cells()
 nova.db.api.api:context_manager
 nova.db.api.api:get_engine()
 nova.db.api.models:CellMapping.uuid
+nova.db.api.models:HostMapping.cell_id
 nova.db.api.models:InstanceMapping.queued_for_delete
 nova.db.main.api:get_context_manager(context)
 nova.db.main.models:ComputeNode.hypervisor_hostname
