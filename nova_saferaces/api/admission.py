@@ -11,6 +11,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterator
 import contextlib
+import functools
 import threading
 import time
 import uuid
@@ -123,8 +124,15 @@ def _reserve_in_turn(
             check.run([], exact=True)
         held.enter_context(_reserved(check, exact=True))
 
+    wait = CONF.saferaces.lease_wait
     term = min(_TURN_TERM, CONF.saferaces.lease_term)
-    with leases.hold(check.turn, note='turn', term=term):
+    turn = functools.partial(leases.hold, check.turn, note='turn', term=term)
+    with contextlib.suppress(leases.Timeout), turn(min(wait, _PATIENCE)):
+        return reserve()
+    # The turn's holder may be waiting for a slow request.
+    with contextlib.suppress(Miscounted):
+        check.run([], exact=True)
+    with turn(max(0, wait - _PATIENCE)):
         reserve()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+import contextlib
 import dataclasses
 import functools
 from typing import Any
@@ -13,6 +14,7 @@ from nova import objects
 from nova import utils
 
 from nova_saferaces.api import admission
+from nova_saferaces.api import errors
 from nova_saferaces.api import unbuilt
 from nova_saferaces.api import usage
 from nova_saferaces.db import leases
@@ -92,6 +94,18 @@ class Servers(admission.Check):
             if others or not count.was_exact():
                 raise admission.Miscounted() from None
             raise
+
+
+def most_that_fit(
+    wanted: Wanted, ask: Callable[[int, int], int], least: int, most: int
+) -> int:
+    """The size of a range that is worth trying next. It admits nothing."""
+    with errors.outage_is_503():
+        count = usage.Count(wanted.context, wanted.project_id, [], exact=True)
+        fit = least
+        with count.added(), contextlib.suppress(exception.OverQuota):
+            fit = ask(least, most)
+        return fit if count.was_exact() else most
 
 
 class Rows(admission.Check):

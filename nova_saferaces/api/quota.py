@@ -233,7 +233,7 @@ def _enforce_servers(
         with _as_current(None):  # Nova's function calls itself.
             return stock(*subject, at_least, at_most, **kwargs)
 
-    if not limit_utils.use_unified_limits():
+    if not limit_utils.use_unified_limits() or not request.wanted:
         return ask(least, most)
     beyond = admission.BEYOND_ANY_LIMIT
     too_much = functools.partial(ask, beyond, beyond)
@@ -246,7 +246,7 @@ def _enforce_servers(
         except exception.OverQuota:
             if count <= least:
                 raise
-        count = ask(least, count - 1)
+        count = checks.most_that_fit(request.wanted, ask, least, count - 1)
 
 
 def _admit_servers(

@@ -5,9 +5,11 @@ import json
 from nova import objects
 from nova.conductor import manager
 from nova.tests import fixtures as nova_fixtures
+from nova.virt import fake
 from oslo_db import exception as db_exc
 import sqlalchemy as sa
 
+from nova_saferaces.api import admission
 from nova_saferaces.api import unbuilt
 from nova_saferaces.api import usage
 from nova_saferaces.db import engine
@@ -162,6 +164,77 @@ class AsNovaWillCount(AdmissionTestCase):
         self.assertEqual(202, self.ask_to_boot(max_count=5).status_code)
         self.assertEqual({'ACTIVE': 3}, self.finish(gate))
 
+    def test_such_a_range_is_not_counted_again_for_each_size(self):
+        self.use_unified_limits(**{'class:VCPU': 6})
+        go = self.hold_back_builds()
+        self.ask_to_boot(count=5)
+        sizes = []
+
+        def note(real, check, held):
+            sizes.append(check.size.count)
+            return real(check, held)
+
+        self.wrap(admission, 'admit', note)
+        codes = [self.ask_to_boot(max_count=6).status_code for _ in range(2)]
+        go.set()
+
+        self.assertEqual({'ACTIVE': 6}, self.statuses())
+        self.assertEqual([202, 403], codes)
+        self.assertEqual([6, 1, 6, 1], sizes)
+
+
+class Pinned(AdmissionTestCase):
+    """An unbuilt server is counted as its allocation will be."""
+
+    def configure(self):
+        def add_pcpus(real, driver, tree, node, **kwargs):
+            real(driver, tree, node, **kwargs)
+            inventory = {**tree.data(node).inventory, 'PCPU': {'total': 8}}
+            tree.update_inventory(node, inventory)
+
+        self.wrap(fake.MediumFakeDriver, 'update_provider_tree', add_pcpus)
+        # The fake hosts have no NUMA topology to pin to.
+        self.stub_out(
+            'nova.compute.claims.Claim._test_numa_topology', lambda *a: None
+        )
+        self.flags(enabled_filters=['ComputeFilter'], group='filter_scheduler')
+
+    def assert_answers_outlast_its_claim(self, expected):
+        """To boots of 2 shared, 2 pinned and 4 shared CPUs."""
+        pinned = self.make_flavor(2, **{'hw:cpu_policy': 'dedicated'})
+        flavors = [self.make_flavor(2), pinned, self.make_flavor(4)]
+        server, gate = self.boot_up_to('_schedule_instances', pinned)
+        self.stub_out(
+            'nova.conductor.api.ComputeTaskAPI.schedule_and_build_instances',
+            lambda *args, **kwargs: None,
+        )
+
+        def code_of(flavor):
+            response = self.ask_to_boot(flavor)
+            if response.ok:
+                self.api.delete_server(response.json()['server']['id'])
+            return response.status_code
+
+        self.assertEqual(expected, list(map(code_of, flavors)))
+        self.assertEqual({'ACTIVE': 1}, self.finish(gate))
+        held = self._get_allocations_by_server_uuid(server['id'])
+        self.assertEqual([2], [a['resources']['PCPU'] for a in held.values()])
+        self.options(admit_quota=False)
+        self.assertEqual(expected, list(map(code_of, flavors)))
+
+    def test_as_cores_in_placement(self):
+        self.flags(cores=4, count_usage_from_placement=True, group='quota')
+        self.assert_answers_outlast_its_claim([202, 202, 403])
+
+    def test_as_pcpus_by_unified_limits(self):
+        self.use_unified_limits(**{'class:VCPU': 4, 'class:PCPU': 3})
+        self.assert_answers_outlast_its_claim([202, 403, 202])
+
+    def test_as_vcpus_too_with_the_workaround(self):
+        self.flags(unified_limits_count_pcpu_as_vcpu=True, group='workarounds')
+        self.use_unified_limits(**{'class:VCPU': 4, 'class:PCPU': 3})
+        self.assert_answers_outlast_its_claim([202, 403, 403])
+
 
 class Waiting(AdmissionTestCase):
     def leases_of_a_boot_into_a_group(self):
@@ -193,6 +266,16 @@ class Waiting(AdmissionTestCase):
         self.options(lease_wait=0)
         with leases.hold(f'quota:{self.api.project_id}', note='turn'):
             self.assertEqual('ACTIVE', self.boot()['status'])
+
+    def test_what_fits_in_no_case_is_refused_without_its_turn(self):
+        self.flags(instances=2, group='quota')
+        self.options(lease_wait=0)
+        _, gate = self.boot_up_to('_schedule_instances')
+        with leases.hold(f'quota:{self.api.project_id}', note='turn'):
+            code = self.ask_to_boot(count=2).status_code
+
+        self.assertEqual({'ACTIVE': 1}, self.finish(gate))
+        self.assertEqual(403, code)
 
     def test_what_fits_in_no_case_is_refused_beside_a_stalled_request(self):
         self.flags(instances=2, group='quota')
