@@ -9,6 +9,15 @@ import dataclasses
 from tests.differential import history
 
 
+def leaves_phantoms_on_stock(call):
+    """Promise: "a failed one leaves no phantom instance".
+
+    Stock goes on counting the servers of a failed multi-create until their
+    hosts next report. So on stock alone, they report at once.
+    """
+    return call.operation == 'multi_create'
+
+
 def _every_node_follows_its_host(call, stock, ours):
     """Stock looks for a provider with the host's name, and Ironic has none."""
     is_added = call.operation == 'add_to_aggregate'

@@ -6,10 +6,12 @@ import json
 import logging
 import os
 
+from nova import context as nova_context
 from nova import rpc
 from oslo_limit import fixture as limit_fixture
 
 from tests.differential import activity
+from tests.differential import allowed
 from tests.differential import history
 from tests.differential import holds
 from tests.differential import hypervisor
@@ -154,11 +156,27 @@ class Cloud(base.Cloud):
             # It would ask keystone which limits are registered.
             self.stub_out('nova.limit.utils.should_enforce', lambda _: True)
 
+    def report_servers(self, host):
+        """Twice, since stock trusts its list once a report confirms it."""
+        context = self.new_context()
+        cell = self.host_mappings[host].cell_mapping
+        with nova_context.target_cell(context, cell) as in_cell:
+            for _ in range(2):
+                self.computes[host].manager._sync_scheduler_instance_info(
+                    in_cell
+                )
+                self.activity.run_until_blocked()
+
     def server_id(self, name):
         return state.server_ids(self).get(name, base.new_uuids(1)[0])
 
     def run_call(self, call):
-        return self._finish([self._start(call)])
+        outcome = self._finish([self._start(call)])
+        if not self.protected and allowed.leaves_phantoms_on_stock(call):
+            for host in self.computes:
+                self.report_servers(host)
+            self.activity.run_until_done()
+        return outcome
 
     def run_overlap(self, overlap):
         started, gates = [], []

@@ -228,7 +228,11 @@ class Steps:
 
     def _arguments(self, operation, target):
         state, pick = self._current_state(), self._pick
-        flavors = history.HARDWARE[self._layout.hardware]
+        flavors = [
+            name
+            for name in history.HARDWARE[self._layout.hardware]
+            if name != 'fast' or state.aggregates['rack']
+        ]
         if operation == 'boot':
             return self._server(state, flavors)
         if operation == 'multi_create':
@@ -266,13 +270,8 @@ class Steps:
         return {}
 
     def _server(self, state, flavors):
-        has_fast_hosts = state.aggregates['rack']
-        arguments = {
-            'flavor': self._pick(
-                name for name in flavors if name != 'fast' or has_fast_hosts
-            ),
-            **self._sometimes(volume=True),
-        }
+        arguments = {'flavor': self._pick(flavors)}
+        arguments.update(self._sometimes(volume=True))
         if state.groups and self._pick([False, True, True]):
             arguments['group'] = self._pick(state.groups)
         zones = [

@@ -157,6 +157,7 @@ def enable_host(cloud, host):
 def add_host(cloud, host):
     cell = len(cloud.computes) % cloud.layout.cells + 1
     cloud._start_compute(host, cell_name=f'cell{cell}')
+    cloud.report_servers(host)
 
 
 def restart_host(cloud, host):

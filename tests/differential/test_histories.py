@@ -5,6 +5,7 @@ DIFFERENTIAL_HISTORIES is how many to run, and DIFFERENTIAL_SEED picks them.
 
 import atexit
 import functools
+import itertools
 import math
 import os
 
@@ -22,6 +23,9 @@ from tests.differential import tally
 
 HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 32))
 SEED = os.environ.get('DIFFERENTIAL_SEED', '0')
+#: After ten examples Hypothesis mostly varies those, and ours are too costly
+#: to be spent on near copies. So each batch starts afresh.
+BATCH = 8
 
 
 @functools.cache
@@ -47,9 +51,22 @@ class Case(testtools.TestCase):
 
 class Generated(Case):
     def check(self, hardware):
-        @hypothesis.seed(f'{hardware} {SEED}')
+        wanted = math.ceil(HISTORIES / len(history.HARDWARE))
+        try:
+            for done in range(0, wanted, BATCH):
+                seed = f'{SEED} {hardware} {done}'
+                self.run_batch(hardware, seed, min(BATCH, wanted - done))
+        except compare.Difference as found:
+            raise self.comparison.without_needless_steps(found) from None
+        # stestr shows this detail of a test that passes.
+        self.addDetail('stdout', content.text_content(str(self.tally)))
+
+    def run_batch(self, hardware, seed, size):
+        tries = itertools.count()
+
+        @hypothesis.seed(seed)
         @hypothesis.settings(
-            max_examples=math.ceil(HISTORIES / len(history.HARDWARE)),
+            max_examples=size,
             phases=['generate', 'shrink'],
             database=None,
             deadline=None,
@@ -59,15 +76,12 @@ class Generated(Case):
         )
         @hypothesis.given(generate.layouts(hardware), st.data())
         def clouds_agree(layout, data):
+            # The first try is the simplest history, whatever the seed.
+            hypothesis.assume(next(tries))
             steps = generate.Steps(data, layout, lambda: self.comparison.state)
             self.comparison.run(layout, steps)
 
-        try:
-            clouds_agree()
-        except compare.Difference as found:
-            raise self.comparison.without_needless_steps(found) from None
-        # stestr shows this detail of a test that passes.
-        self.addDetail('stdout', content.text_content(str(self.tally)))
+        clouds_agree()
 
     def test_plain_hosts(self):
         self.check('plain')
