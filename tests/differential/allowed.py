@@ -34,6 +34,16 @@ def _every_node_follows_its_host(call, stock, ours):
     return stock.statuses == [200] and ours == ([200], expected)
 
 
+def _a_move_holds_both_ends(call, overlap, refused_on_stock):
+    """Room and quota that are free before it and after it are taken."""
+    moves = ('live_migrate', 'migrate', 'resize', 'revert', 'confirm')
+    return call in refused_on_stock and any(
+        other.operation in moves
+        for other in overlap.calls
+        if other is not call
+    )
+
+
 #: For one call at a time: (promise, test(call, stock's outcome, ours)).
 DIFFERENCES = (
     (
@@ -42,6 +52,11 @@ DIFFERENCES = (
     ),
 )
 
-#: For a call that is refused only in an overlap:
-#: (promise, test(call, overlap, layout, state before)).
-REFUSALS = ()
+#: For a call that is refused in an overlap, and in no serial order:
+#: (promise, test(call, overlap, what stock refuses in the same overlap)).
+REFUSALS = (
+    (
+        'Other moves hold what they hold in stock Nova.',
+        _a_move_holds_both_ends,
+    ),
+)

@@ -70,13 +70,9 @@ class Comparison:
         return False
 
     def _compare_overlap(self, overlap):
-        with self._protected.copy():
-            statuses, end = self._protected.ask('run_overlap', overlap)
-        refused = {}
-        for call, status in zip(overlap.calls, statuses):
+        for call in overlap.calls:
             self._tally.count('overlapped', call.operation)
-            if why := rules.refusal(call, status, self.state, end):
-                refused[call] = why
+        refused, end = self._run_at_once(self._protected, overlap)
         broken = rules.broken(end) - rules.broken(self.state)
 
         # What some serial order refuses or breaks is not held against us.
@@ -86,20 +82,34 @@ class Comparison:
             if not (refused or broken):
                 return
             refused_too, serial_end = self._run_in_turn(order)
-            refused = {
-                k: v for k, v in refused.items() if k not in refused_too
-            }
+            for call in refused_too:
+                refused.pop(call, None)
             broken -= rules.broken(serial_end)
-        problems = sorted(broken) + [
-            f'{call} is refused ({why}), but in no serial order on stock'
-            for call, why in refused.items()
-            if not self._is_promised(
-                allowed.REFUSALS, call, overlap, self._layout, self.state
-            )
-        ]
-        self._require(
-            problems and problems + _unlike(self.state, end, 'before', 'after')
-        )
+
+        problems = sorted(broken)
+        if refused:
+            on_stock, _ = self._run_at_once(self._stock, overlap)
+            problems += [
+                f'{call} is refused ({why}), but in no serial order on stock. '
+                f'In this overlap, stock says: {on_stock.get(call, "yes")}'
+                for call, why in refused.items()
+                if not self._is_promised(
+                    allowed.REFUSALS, call, overlap, on_stock
+                )
+            ]
+        if problems:
+            changes = _unlike(self.state, end, 'before', 'after')
+            self._require(problems + changes)
+
+    def _run_at_once(self, cloud, overlap):
+        """On a copy of the cloud: why calls are refused, and the end."""
+        with cloud.copy():
+            statuses, end = cloud.ask('run_overlap', overlap)
+        refused = {}
+        for call, status in zip(overlap.calls, statuses):
+            if why := rules.refusal(call, status, self.state, end):
+                refused[call] = why
+        return refused, end
 
     def _run_in_turn(self, calls):
         """On a copy of stock: the calls that are refused, and the end."""
