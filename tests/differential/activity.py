@@ -51,18 +51,23 @@ class Activity(fixtures.Fixture):
 
     def run_until_blocked(self):
         """Until every other thread has ended, or waits for something."""
-        hub = hubs.get_hub()
-        while any(
-            due <= hub.clock() and not timer.called
-            for due, timer in hub.timers + hub.next_timers
-        ):
-            time.sleep(0)
+        _run_while(_a_thread_can_run)
 
     def run_until_done(self):
-        deadline = time.monotonic() + interleave.DEADLINE
-        self.run_until_blocked()
-        while self._running:
-            if time.monotonic() > deadline:
-                raise TimeoutError('the cloud is still at work')
-            time.sleep(0.005)
-            self.run_until_blocked()
+        _run_while(lambda: self._running or _a_thread_can_run())
+
+
+def _a_thread_can_run():
+    hub = hubs.get_hub()
+    return any(
+        due <= hub.clock() and not timer.called
+        for due, timer in hub.timers + hub.next_timers
+    )
+
+
+def _run_while(is_at_work):
+    deadline = time.monotonic() + interleave.DEADLINE
+    while is_at_work():
+        if time.monotonic() > deadline:
+            raise TimeoutError('the cloud is still at work')
+        time.sleep(0.001)

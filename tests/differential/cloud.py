@@ -165,7 +165,6 @@ class Cloud(base.Cloud):
                 self.computes[host].manager._sync_scheduler_instance_info(
                     in_cell
                 )
-                self.activity.run_until_blocked()
 
     def server_id(self, name):
         return state.server_ids(self).get(name, base.new_uuids(1)[0])
