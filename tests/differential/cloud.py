@@ -188,8 +188,8 @@ class Cloud(base.Cloud):
             self.activity.run_until_blocked()
         return self._finish(started)
 
-    def log(self):
-        return self.stdlog.logger.output
+    def steps_held(self):
+        return self.holds.reached
 
     def _start(self, call):
         target = [call.target] if call.target else []

@@ -105,6 +105,9 @@ class Comparison:
         """On a copy of the cloud: why calls are refused, and the end."""
         with cloud.copy():
             statuses, end = cloud.ask('run_overlap', overlap)
+            if cloud is self._protected:
+                for step in cloud.ask('steps_held'):
+                    self._tally.count('held at', step)
         refused = {}
         for call, status in zip(overlap.calls, statuses):
             if why := rules.refusal(call, status, self.state, end):

@@ -27,12 +27,12 @@ WEIGHTS = {
     'boot': 10,
     'multi_create': 3,
     'delete': 2,
-    'soft_delete': 6,
-    'restore': 6,
-    'resize': 5,
+    'soft_delete': 7,
+    'restore': 4,
+    'resize': 7,
     'confirm': 8,
     'revert': 8,
-    'migrate': 3,
+    'migrate': 5,
     'live_migrate': 4,
     'evacuate': 3,
     'shelve': 3,
@@ -50,6 +50,15 @@ WEIGHTS = {
     'add_host': 1,
     'restart_host': 1,
     'run_periodic_tasks': 1,
+}
+
+#: A history dwells on one theme, so that its calls bear on one another.
+THEMES = {
+    'groups': 'boot soft_delete restore shelve unshelve live_migrate',
+    'quota': 'boot resize soft_delete restore unshelve',
+    'moves': 'resize confirm revert migrate live_migrate evacuate rebuild',
+    'hosts': 'add_to_aggregate remove_from_aggregate set_metadata sort_node '
+    'disable_host enable_host add_host restart_host',
 }
 
 _SCHEDULED = ('claim', 'search', 'scheduled', 'scheduler', 'compute')
@@ -91,7 +100,7 @@ _STATUS_NEEDED = {
 
 
 @st.composite
-def layouts(draw, hardware):
+def layouts(draw, hardware, theme):
     def pick(*values):
         return draw(st.sampled_from(values))
 
@@ -99,7 +108,8 @@ def layouts(draw, hardware):
     if hardware == 'devices':
         options.append('pci-in-placement')
     options = [name for name in options if pick(False, False, False, True)]
-    options += pick([], ['soft-delete'])
+    if theme == 'groups' or pick(False, False, True):
+        options.append('soft-delete')
     limited = pick(None, None, None, *QUOTAS)
     return history.Layout(
         hardware=hardware,
@@ -107,7 +117,9 @@ def layouts(draw, hardware):
         cells=pick(1, 1, 2),
         counting=pick(*COUNTING),
         quota={limited: pick(*QUOTAS[limited])} if limited else {},
-        policy=pick(*POLICIES[:2], *POLICIES),
+        policy=pick(
+            *POLICIES[:2] * (4 if theme == 'groups' else 0), *POLICIES
+        ),
         options=tuple(options),
     )
 
@@ -115,21 +127,32 @@ def layouts(draw, hardware):
 class Steps:
     """Of two choices the first is the simpler, which guides shrinking."""
 
-    def __init__(self, data, layout, current_state):
+    def __init__(self, data, layout, theme, current_state):
         self._data = data
         self._layout = layout
+        self._theme = theme
         self._current_state = current_state
         self._names = iter('abcdefghijklmnopqrstuvwxyz')
 
     def __iter__(self):
-        yield self._call(self._pick(['boot', 'multi_create']))
-        for _ in range(self._pick([1, 2, 3, 4, 5, 6])):
+        yield self._first_servers()
+        for _ in range(self._pick([0, 1, 2, 3, 4, 5])):
             yield self._call(self._operation(WEIGHTS))
-        for _ in range(self._pick([0, 1, 1, 2, 2])):
+        for _ in range(self._pick([0, 1, 2, 2, 2, 3])):
             overlap = self._overlap()
-            if self._pick([False, True]):
-                yield self._tight_quota(overlap.calls)
-            yield overlap
+            if self._theme == 'quota' or self._sometimes(tight=True):
+                yield from self._with_tight_quota(overlap)
+            else:
+                yield overlap
+
+    def _first_servers(self):
+        if self._theme != 'quota':
+            return self._call(self._pick(['boot', 'boot', 'multi_create']))
+        # Two that can grow.
+        flavors = history.HARDWARE[self._layout.hardware]
+        flavor = min(flavors, key=_cores)
+        name = next(self._names)
+        return Call('multi_create', name, flavor=flavor, min_count=2)
 
     def _pick(self, values):
         return self._data.draw(st.sampled_from(list(values)))
@@ -137,21 +160,26 @@ class Steps:
     def _sometimes(self, **arguments):
         return arguments if self._pick([False, False, False, True]) else {}
 
-    def _tight_quota(self, calls):
-        """Leaves room for some of the calls, in a quota that they use."""
-        names = ['cores', 'cores', 'ram']
-        if any(
-            'flavor' in c.arguments and c.operation != 'resize' for c in calls
-        ):
-            names += ['instances']
-        if any('group' in call.arguments for call in calls):
-            names += ['server_group_members'] * 3
-        name = self._pick(names)
-        used, _ = self._current_state().quota[name]
-        room = self._pick(
-            {'cores': [2, 3], 'ram': [1024, 1536]}.get(name, [1])
-        )
-        return Call('set_quota', **{name: used + room})
+    def _with_tight_quota(self, overlap):
+        """There is room for any one of the calls, in a quota that they use."""
+        state = self._current_state()
+        cores = max(self._more_cores(call) for call in overlap.calls)
+        room = {'cores': cores, 'ram': 512 * cores}
+        if any(call.target not in state.servers for call in overlap.calls):
+            room['instances'] = 1
+        if all('group' in call.arguments for call in overlap.calls[:2]):
+            room = self._pick([{'server_group_members': 1}, room])
+        name = self._pick(room)
+        used, limit = state.quota[name]
+        yield Call('set_quota', **{name: used + room[name]})
+        yield overlap
+        yield Call('set_quota', **{name: limit})
+
+    def _more_cores(self, call):
+        server = self._current_state().servers.get(call.target)
+        flavor = call.arguments.get('flavor', server and server.flavor)
+        had = _cores(server.flavor) if call.operation == 'resize' else 0
+        return max(1, _cores(flavor) - had) if flavor else 1
 
     def _overlap(self):
         calls = []
@@ -167,7 +195,8 @@ class Steps:
         busy = [call.target for call in earlier]
         if earlier:
             last = earlier[-1]
-            relation = self._pick(['like', 'like', 'any', 'any', 'delete'])
+            favourite = 'delete' if self._theme == 'moves' else 'like'
+            relation = self._pick(['like', 'any', 'delete', *[favourite] * 3])
             if relation == 'like' and self._targets(last.operation, busy):
                 call = self._call(last.operation, busy)
                 if 'flavor' in call.arguments and self._pick([True, False]):
@@ -181,11 +210,14 @@ class Steps:
         return self._call(self._operation(HOLDS, busy), busy)
 
     def _operation(self, among, busy=()):
+        themed = THEMES[self._theme].split()
         return self._pick(
             operation
             for operation in among
             if self._targets(operation, busy)
-            for _ in range(WEIGHTS[operation])
+            for _ in range(
+                WEIGHTS[operation] * (6 if operation in themed else 1)
+            )
         )
 
     def _targets(self, operation, busy=()):
@@ -236,7 +268,9 @@ class Steps:
         if operation == 'boot':
             return self._server(state, flavors)
         if operation == 'multi_create':
-            counts = pick([{'min_count': 2}, {'max_count': 3}])
+            counts = pick(
+                [{'min_count': 2}, {'max_count': 2}, {'max_count': 3}]
+            )
             return {**self._server(state, flavors), **counts}
         if operation == 'resize':
             now = state.servers[target].flavor
@@ -272,7 +306,9 @@ class Steps:
     def _server(self, state, flavors):
         arguments = {'flavor': self._pick(flavors)}
         arguments.update(self._sometimes(volume=True))
-        if state.groups and self._pick([False, True, True]):
+        if state.groups and (
+            self._theme == 'groups' or self._pick([False, True, True])
+        ):
             arguments['group'] = self._pick(state.groups)
         zones = [
             z for name, z in state.zones.items() if state.aggregates[name]
@@ -280,3 +316,7 @@ class Steps:
         if zones and self._pick([False, True]):
             arguments['zone'] = self._pick(zones)
         return arguments
+
+
+def _cores(flavor):
+    return history.FLAVORS[flavor][0]

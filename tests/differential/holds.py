@@ -43,6 +43,8 @@ _API_WRITES = (
 class Holds:
     def __init__(self, cloud):
         self._gates = {}
+        #: The steps at which calls were held.
+        self.reached = []
         cloud.wrap(dispatcher.RPCDispatcher, '_do_dispatch', self._dispatch)
         for owner, name in _API_WRITES:
             cloud.wrap(owner, name, self._before('api'))
@@ -56,7 +58,8 @@ class Holds:
 
     def _reach(self, step):
         if step and step in self._gates:
-            self._gates[step].stop_here()
+            self.reached.append(step)
+            self._gates.pop(step).stop_here()
 
     def _before(self, step):
         def hook(step, real, *args, **kwargs):

@@ -13,6 +13,7 @@ class Tally:
     def count_cloud(self, layout):
         self.count('other', 'histories')
         for name in (
+            f'{layout.hardware} hosts',
             f'{layout.counting} quota',
             f'{layout.cells} cells',
             *layout.options,

@@ -19,7 +19,11 @@ from tests.differential import compare
 from tests.differential import generate
 from tests.differential import history
 from tests.differential import process
+from tests.differential import rules
 from tests.differential import tally
+from tests.differential.history import Call
+from tests.differential.history import Layout
+from tests.differential.history import Overlap
 
 HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 32))
 SEED = os.environ.get('DIFFERENTIAL_SEED', '0')
@@ -74,11 +78,14 @@ class Generated(Case):
             suppress_health_check=list(hypothesis.HealthCheck),
             verbosity=hypothesis.Verbosity.quiet,
         )
-        @hypothesis.given(generate.layouts(hardware), st.data())
-        def clouds_agree(layout, data):
+        @hypothesis.given(st.sampled_from(list(generate.THEMES)), st.data())
+        def clouds_agree(theme, data):
             # The first try is the simplest history, whatever the seed.
             hypothesis.assume(next(tries))
-            steps = generate.Steps(data, layout, lambda: self.comparison.state)
+            layout = data.draw(generate.layouts(hardware, theme))
+            steps = generate.Steps(
+                data, layout, theme, lambda: self.comparison.state
+            )
             self.comparison.run(layout, steps)
 
         clouds_agree()
@@ -94,3 +101,42 @@ class Generated(Case):
 
     def test_bare_metal(self):
         self.check('ironic')
+
+
+class Replayed(Case):
+    """Histories that once failed, as they were printed."""
+
+    def test_a_server_is_deleted_while_it_is_unshelved(self):
+        self.replay(
+            Layout(hardware='ironic'),
+            Call('boot', 'a', flavor='metal'),
+            Call('shelve', 'a'),
+            Overlap(
+                Call('unshelve', 'a', held='search'),
+                Call('delete', 'a', held='compute'),
+            ),
+        )
+
+    def test_a_server_is_deleted_while_it_is_live_migrated(self):
+        self.replay(
+            Layout(hosts=1),
+            Call('boot', 'a', flavor='small'),
+            Overlap(
+                Call('live_migrate', 'a', held='scheduler'),
+                Call('delete', 'a'),
+            ),
+        )
+
+
+class Harness(testtools.TestCase):
+    def test_an_overlap_shows_a_race_on_stock(self):
+        stock, _ = clouds()
+        overlap = Overlap(
+            Call('add_to_aggregate', 'east', held='api', host='host0'),
+            Call('add_to_aggregate', 'west', held='api', host='host0'),
+        )
+        with stock.copy():
+            stock.ask('build', Layout(hosts=1))
+            _, end = stock.ask('run_overlap', overlap)
+
+        self.assertEqual({'host0 is in 2 zones'}, rules.broken(end))
