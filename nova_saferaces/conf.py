@@ -6,6 +6,8 @@ parsed, and by oslo-config-generator.
 
 from __future__ import annotations
 
+import dataclasses
+
 from oslo_config import cfg
 
 GROUP = cfg.OptGroup(
@@ -261,6 +263,30 @@ def register(conf: cfg.ConfigOpts) -> None:
 
 def list_opts() -> list[tuple[cfg.OptGroup, list[cfg.Opt]]]:
     return [(GROUP, OPTIONS)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Switches:
+    """The protections that are on, and whose prerequisites are on."""
+
+    admit_quota: bool
+    cache_hosts: bool
+    check_groups: bool
+    count_claims_in_flight: bool
+    ensure_retry: bool
+    exhaustive_search: bool
+    idempotent_claims: bool
+    private_snapshots: bool
+    release_claims: bool
+    resend_requests: bool
+    serialize_aggregates: bool
+    spread_alternates: bool
+    verify_aggregates: bool
+
+    @classmethod
+    def read(cls) -> Switches:
+        """Call it when a service is built, and not for each request."""
+        return cls(**{f.name: is_on(f.name) for f in dataclasses.fields(cls)})
 
 
 def is_on(switch: str) -> bool:

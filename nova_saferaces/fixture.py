@@ -8,9 +8,9 @@ from typing import Any
 import fixtures
 from oslo_config import cfg
 
-from nova_saferaces import cleanups
 from nova_saferaces import conf
 from nova_saferaces import plugin
+from nova_saferaces.db import cleanups
 
 
 class SafeRacesFixture(fixtures.Fixture):

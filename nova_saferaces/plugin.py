@@ -14,13 +14,13 @@ from typing import Any, Callable
 from oslo_config import cfg
 from oslo_config import sources
 
-from nova_saferaces import releases
+from nova_saferaces.compat import releases
 
 NAME = 'saferaces'
 
 _MANAGERS = {
-    'nova-conductor': 'nova_saferaces.services.conductor_manager',
-    'nova-scheduler': 'nova_saferaces.services.scheduler_manager',
+    'nova-conductor': 'nova_saferaces.startup.conductor_manager',
+    'nova-scheduler': 'nova_saferaces.startup.scheduler_manager',
 }
 
 Patch = Callable[[Any, str, Any], None]
@@ -65,7 +65,7 @@ def install(patch: Patch = setattr) -> None:
         service, 'SERVICE_MANAGERS', {**service.SERVICE_MANAGERS, **_MANAGERS}
     )
     if _is_api():
-        importlib.import_module('nova_saferaces.services').install_api(patch)
+        importlib.import_module('nova_saferaces.startup').install_api(patch)
 
 
 def _install_or_exit() -> None:

@@ -21,7 +21,8 @@ from nova import exception
 from oslo_config import cfg
 import tenacity
 
-from nova_saferaces.api import errors
+from nova_saferaces import errors
+from nova_saferaces.api import http_errors
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
@@ -76,18 +77,18 @@ def admit(check: Check, held: contextlib.ExitStack) -> bool:
         is_known = check.turn in _limited
     if not is_known and not _has_limit(check):
         return False
-    with errors.outage_is_503():
+    with http_errors.outage_is_503():
         schema.ensure()
         began = time.monotonic()
-        with contextlib.suppress(Miscounted, leases.Lost):
+        with contextlib.suppress(Miscounted, errors.LeaseLost):
             held.enter_context(_reserved(check, exact=False))
             return True
         if is_known and not _has_limit(check):
             return False
         try:
             _reserve_in_turn(check, held, began)
-        except (Miscounted, leases.Lost, leases.Timeout):
-            raise errors.TryAgain(
+        except (Miscounted, errors.LeaseLost, errors.LeaseTimeout):
+            raise http_errors.TryAgain(
                 detail='Timed out counting usage against the quota.'
             ) from None
         return True
@@ -113,7 +114,7 @@ def _reserve_in_turn(
     check: Check, held: contextlib.ExitStack, began: float
 ) -> None:
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type((Miscounted, leases.Lost)),
+        retry=tenacity.retry_if_exception_type((Miscounted, errors.LeaseLost)),
         stop=tenacity.stop_after_delay(CONF.saferaces.lease_wait),
         wait=tenacity.wait_exponential(multiplier=0.02, max=0.5),
         reraise=True,
@@ -127,7 +128,7 @@ def _reserve_in_turn(
     wait = CONF.saferaces.lease_wait
     term = min(_TURN_TERM, CONF.saferaces.lease_term)
     turn = functools.partial(leases.hold, check.turn, note='turn', term=term)
-    with contextlib.suppress(leases.Timeout), turn(min(wait, _PATIENCE)):
+    with contextlib.suppress(errors.LeaseTimeout), turn(min(wait, _PATIENCE)):
         return reserve()
     # The turn's holder may be waiting for a slow request.
     with contextlib.suppress(Miscounted):

@@ -15,10 +15,11 @@ from nova.scheduler.client import query
 from oslo_log import log as logging
 
 from nova_saferaces import conf
-from nova_saferaces import mirror
-from nova_saferaces import placement
-from nova_saferaces.api import errors
-from nova_saferaces.db import fence
+from nova_saferaces import errors
+from nova_saferaces.api import http_errors
+from nova_saferaces.cloud import placement
+from nova_saferaces.coordination import aggregate_sync
+from nova_saferaces.db import commit_guard
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
@@ -80,16 +81,18 @@ def _serialized() -> Iterator[leases.Lease | None]:
         yield None
         return
     try:
-        with errors.outage_is_503():
+        with http_errors.outage_is_503():
             schema.ensure()
-            with leases.hold(mirror.LEASE) as lease, fence.commits_need(lease):
+            with leases.hold(
+                aggregate_sync.LEASE
+            ) as lease, commit_guard.commits_need(lease):
                 yield lease
-    except leases.Timeout:
-        raise errors.TryAgain(
+    except errors.LeaseTimeout:
+        raise http_errors.TryAgain(
             detail='Timed out waiting for other aggregate changes to finish.'
         ) from None
-    except leases.Lost:
-        raise errors.TryAgain(
+    except errors.LeaseLost:
+        raise http_errors.TryAgain(
             detail='The change stalled and another one went ahead of it.'
         ) from None
 
@@ -105,17 +108,21 @@ def _mirrored(
     """
     with _serialized() as lease:
         aggregate = lease and _find(context, aggregate_id)
-        if not lease or not aggregate or mirror.has(aggregate, host) == joins:
+        if (
+            not lease
+            or not aggregate
+            or aggregate_sync.has(aggregate, host) == joins
+        ):
             yield
             return
-        note = mirror.owe(aggregate.uuid, host, joins)
+        note = aggregate_sync.owe(aggregate.uuid, host, joins)
         finish = functools.partial(
             _finish_mirror, context, aggregate.uuid, host, note, lease
         )
         try:
             yield
         except exception.InvalidAggregateAction:
-            mirror.forget(note)  # Refused before anything was written.
+            aggregate_sync.forget(note)  # Refused before anything was written.
             raise
         except exception.NovaException:
             finish()
@@ -138,9 +145,9 @@ def _finish_mirror(
     lease: leases.Lease,
 ) -> None:
     try:
-        mirror.settle(context, note, aggregate_uuid, host)
+        aggregate_sync.settle(context, note, aggregate_uuid, host)
         lease.check()
-        mirror.forget(note)
+        aggregate_sync.forget(note)
     except Exception as error:
         LOG.warning(
             "Placement's aggregates for host %s are left to the sweep: %r",
@@ -160,7 +167,7 @@ class _FirstNodeMirror:
         remove = placement.Client().aggregate_remove_host
         try:
             remove(*args, **kwargs)
-        except placement.Unavailable:
+        except errors.PlacementUnavailable:
             # Only the reply may be lost. This reads before it writes again.
             remove(*args, **kwargs)
 

@@ -15,9 +15,9 @@ from nova.db.main import models
 from oslo_log import log as logging
 import sqlalchemy as sa
 
-from nova_saferaces import causes
+from nova_saferaces import error_messages
 from nova_saferaces.api import unbuilt
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
@@ -71,7 +71,7 @@ def record(project_id: str, request_id: str, size: unbuilt.Unbuilt) -> None:
         LOG.warning(
             'The change to server %s is not counted until it is done: %s',
             size.instance_uuid,
-            causes.describe(error),
+            error_messages.describe(error),
         )
 
 

@@ -14,7 +14,7 @@ from nova import objects
 from nova import utils
 
 from nova_saferaces.api import admission
-from nova_saferaces.api import errors
+from nova_saferaces.api import http_errors
 from nova_saferaces.api import unbuilt
 from nova_saferaces.api import usage
 from nova_saferaces.db import leases
@@ -100,7 +100,7 @@ def most_that_fit(
     wanted: Wanted, ask: Callable[[int, int], int], least: int, most: int
 ) -> int:
     """The size of a range that is worth trying next. It admits nothing."""
-    with errors.outage_is_503():
+    with http_errors.outage_is_503():
         count = usage.Count(wanted.context, wanted.project_id, [], exact=True)
         fit = least
         with count.added(), contextlib.suppress(exception.OverQuota):

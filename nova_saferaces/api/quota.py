@@ -25,11 +25,11 @@ import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import plugin
-from nova_saferaces import releases
 from nova_saferaces.api import admission
 from nova_saferaces.api import changes
 from nova_saferaces.api import checks
 from nova_saferaces.api import usage
+from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
 
 _MEMBERS = models.InstanceGroupMember.__table__

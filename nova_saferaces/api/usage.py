@@ -20,7 +20,7 @@ from oslo_config import cfg
 from nova_saferaces import plugin
 from nova_saferaces.api import changes
 from nova_saferaces.api import unbuilt
-from nova_saferaces.claims import allocations
+from nova_saferaces.cloud import allocations
 
 CONF = cfg.CONF
 

@@ -9,7 +9,7 @@ from oslo_log import log as logging
 from oslo_versionedobjects import exception as object_exc
 
 from nova_saferaces.claims.request import field
-from nova_saferaces.db import journal
+from nova_saferaces.db import claim_journal
 
 LOG = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def of(spec: Any, candidate: Any, numa_limits: Any) -> dict[str, Any]:
     return demand
 
 
-def apply(facts: journal.Facts, state: Any, with_io_ops: bool) -> None:
+def apply(facts: claim_journal.Facts, state: Any, with_io_ops: bool) -> None:
     """Have Nova consume it, as if this request had chosen the host."""
     demand = facts.demand
     spec = objects.RequestSpec(

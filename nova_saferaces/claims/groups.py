@@ -17,10 +17,11 @@ from nova.compute import vm_states
 from oslo_config import cfg
 
 from nova_saferaces import conf
-from nova_saferaces.claims import allocations
+from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import servers
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import leases
 
 CONF = cfg.CONF
@@ -28,7 +29,7 @@ CONF = cfg.CONF
 AFFINITY = 'affinity'
 ANTI_AFFINITY = 'anti-affinity'
 
-_TURN_WAIT = 3
+_LEASE_WAIT = 3
 
 
 def group_of(spec: Any) -> Any:
@@ -44,15 +45,15 @@ def is_hard(group: Any) -> bool:
 
 
 @contextlib.contextmanager
-def turn(group: Any) -> Iterator[list[leases.Lease]]:
+def lease(group: Any) -> Iterator[list[leases.Lease]]:
     """Yields the lease of a group with a hard policy, if that comes soon."""
     held = []
     with contextlib.ExitStack() as stack:
         if is_hard(group):
-            wait = min(_TURN_WAIT, CONF.saferaces.lease_wait)
-            lease = leases.hold(f'group:{group.uuid}', wait, is_optional=True)
-            with contextlib.suppress(leases.Timeout):
-                held.append(stack.enter_context(lease))
+            wait = min(_LEASE_WAIT, CONF.saferaces.lease_wait)
+            hold = leases.hold(f'group:{group.uuid}', wait, is_optional=True)
+            with contextlib.suppress(errors.LeaseTimeout):
+                held.append(stack.enter_context(hold))
         yield held
 
 
@@ -64,7 +65,7 @@ class Members:
         context: Any,
         group: Any,
         placing: Collection[str],
-        in_flight: Iterable[journal.Entry] = (),
+        in_flight: Iterable[claim_journal.Entry] = (),
         suspects: Collection[str] = (),
         is_dry_run: bool = False,
     ) -> None:
@@ -74,7 +75,7 @@ class Members:
         self._is_dry_run = is_dry_run
         self.group = self._read_group(group)
         self.uuids = self._placing.union(self.group.members)
-        self._claims: dict[tuple[str, str], journal.Entry] = {}
+        self._claims: dict[tuple[str, str], claim_journal.Entry] = {}
         self._void: set[tuple[str, str]] = set()
         self.count_claims(in_flight)
 
@@ -98,8 +99,8 @@ class Members:
                 self._recorded[uuid] += self._hosts_of(held) if held else []
 
     def count_claims(
-        self, in_flight: Iterable[journal.Entry]
-    ) -> list[journal.Entry]:
+        self, in_flight: Iterable[claim_journal.Entry]
+    ) -> list[claim_journal.Entry]:
         """Count these in place of the earlier ones; return the new ones."""
         known, self._claims = self._claims, {}
         for entry in in_flight:
@@ -133,7 +134,8 @@ class Members:
     def has_unconfirmed_claims(self) -> bool:
         """Whether a hard policy counts a claim that may be withdrawn."""
         return is_hard(self.group) and any(
-            entry.state == journal.PENDING for entry in self._claims.values()
+            entry.state == claim_journal.PENDING
+            for entry in self._claims.values()
         )
 
     @property
@@ -146,7 +148,7 @@ class Members:
         tentative: set[str] = set()
         for entry in self._claims.values():
             may_yield = (
-                entry.state == journal.PENDING and entry.writer_is_alive
+                entry.state == claim_journal.PENDING and entry.writer_is_alive
             )
             (tentative if may_yield else firm).add(str(entry.facts.host))
         return not tentative <= firm
@@ -224,9 +226,9 @@ class Members:
                 hosts.reverse()
         return [host for host in hosts if host]
 
-    def _is_void(self, entry: journal.Entry) -> bool:
+    def _is_void(self, entry: claim_journal.Entry) -> bool:
         """Whether it holds nothing, and can never be confirmed."""
-        if entry.state != journal.PENDING or entry.writer_is_alive:
+        if entry.state != claim_journal.PENDING or entry.writer_is_alive:
             return False
         if entry.id not in self._void:
             # Its writer may only have stalled, and wake at any moment.
@@ -237,7 +239,7 @@ class Members:
                 entry.facts.claim, entry.facts.kept
             ) and not any(
                 now.id == entry.id and now.writer_is_alive
-                for now in journal.of_servers([entry.instance_uuid])
+                for now in claim_journal.of_servers([entry.instance_uuid])
             ):
                 self._void.add(entry.id)
         return entry.id in self._void

@@ -8,8 +8,8 @@ import threading
 import time
 from typing import Any
 
-from nova_saferaces.claims import servers
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
 
 # Nothing ever builds a server that Nova has no record of.
 _UNTRACKED_LIFETIME = 30
@@ -61,13 +61,15 @@ class InFlight:
         twin._context = context
         return twin
 
-    def sort_out(self, tidy: bool = True) -> list[journal.Entry]:
+    def sort_out(self, tidy: bool = True) -> list[claim_journal.Entry]:
         """Find the entries still in flight, and keep them in `entries`."""
         self.entries = retire_finished(
             self._context, self.recent, tidy, self._cells
         )
         self._claimed = [
-            entry for entry in self.entries if entry.state == journal.CLAIMED
+            entry
+            for entry in self.entries
+            if entry.state == claim_journal.CLAIMED
         ]
         self._done_with = (
             _ids(self.recent) - _ids(self.entries) | self.accounted
@@ -83,7 +85,7 @@ class InFlight:
         """Whether nothing was in flight a moment ago."""
         return not self.entries and time.monotonic() - self._made_at < _MOMENT
 
-    def refresh(self) -> list[journal.Entry]:
+    def refresh(self) -> list[claim_journal.Entry]:
         """Catch up with other requests, and return their new entries.
 
         A claim that has landed since the view was made stays in it, because
@@ -95,21 +97,25 @@ class InFlight:
         if gone := known - _ids(self.recent) - _ids(self._claimed):
             self._claimed = self._claimed + [
                 entry
-                for entry in journal.of_servers({uuid for _, uuid in gone})
-                if entry.id in gone and entry.state == journal.SETTLED
+                for entry in claim_journal.of_servers(
+                    {uuid for _, uuid in gone}
+                )
+                if entry.id in gone and entry.state == claim_journal.SETTLED
             ]
         self.entries = self._claimed + [
             entry
             for entry in self.recent
             if entry.id not in self._done_with
-            and entry.state != journal.ABANDONED
+            and entry.state != claim_journal.ABANDONED
         ]
         return [entry for entry in self.entries if entry.id not in known]
 
-    def _read(self) -> list[journal.Entry]:
-        return journal.open_or_newer_than(time.monotonic() - self._horizon)
+    def _read(self) -> list[claim_journal.Entry]:
+        return claim_journal.open_or_newer_than(
+            time.monotonic() - self._horizon
+        )
 
-    def is_exact(self, entries: Iterable[journal.Entry]) -> bool:
+    def is_exact(self, entries: Iterable[claim_journal.Entry]) -> bool:
         """Whether none of `entries` can have been counted twice."""
         entries = list(entries)
         if not _ids(entries) <= self._done_with:
@@ -124,26 +130,26 @@ class InFlight:
 
 def retire_finished(
     context: Any,
-    entries: Iterable[journal.Entry],
+    entries: Iterable[claim_journal.Entry],
     tidy: bool = True,
     cells: Collection[Any] | None = None,
-) -> list[journal.Entry]:
+) -> list[claim_journal.Entry]:
     """Return the entries still in flight, and spare others the rest."""
     entries = [
         entry
         for entry in entries
-        if entry.state in (journal.PENDING, journal.CLAIMED)
+        if entry.state in (claim_journal.PENDING, claim_journal.CLAIMED)
     ]
     now = _servers_of(context, entries, cells)
     newest = {
         entry.instance_uuid: entry
         for entry in entries
-        if entry.state == journal.CLAIMED
+        if entry.state == claim_journal.CLAIMED
     }
     flying, settled, buried = [], [], []
     for entry in entries:
         server = now[entry.instance_uuid]
-        if entry.state == journal.PENDING:
+        if entry.state == claim_journal.PENDING:
             # Left pending if it is over: the sweep must still look at it.
             if _is_in_flight(entry, server):
                 flying.append(entry)
@@ -155,11 +161,11 @@ def retire_finished(
             settled.append(entry)
     if tidy:
         _settle(settled)
-        journal.set_state(buried, journal.ABANDONED)
+        claim_journal.set_state(buried, claim_journal.ABANDONED)
     return flying
 
 
-def _settle(entries: Collection[journal.Entry]) -> None:
+def _settle(entries: Collection[claim_journal.Entry]) -> None:
     # The requests of a burst all find the same ones. Any left are found again.
     if _settling.acquire(blocking=False):
         try:
@@ -168,13 +174,13 @@ def _settle(entries: Collection[journal.Entry]) -> None:
                 if now - settled_at > _COMMIT_LAG:
                     del _settled_at[entry_id]
             new = [entry for entry in entries if entry.id not in _settled_at]
-            journal.set_state(new, journal.SETTLED)
+            claim_journal.set_state(new, claim_journal.SETTLED)
             _settled_at.update(dict.fromkeys(_ids(new), now))
         finally:
             _settling.release()
 
 
-def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:
+def _is_in_flight(entry: claim_journal.Entry, server: servers.Server) -> bool:
     facts = entry.facts
     if not server.tracked:
         return not facts.tracked and entry.age < _UNTRACKED_LIFETIME
@@ -207,7 +213,7 @@ def _is_in_flight(entry: journal.Entry, server: servers.Server) -> bool:
 
 def _servers_of(
     context: Any,
-    entries: Iterable[journal.Entry],
+    entries: Iterable[claim_journal.Entry],
     cells: Collection[Any] | None,
 ) -> Mapping[str, servers.Server]:
     uuids = {entry.instance_uuid for entry in entries}
@@ -215,10 +221,10 @@ def _servers_of(
 
 
 def _not_pending(
-    entries: Iterable[journal.Entry],
+    entries: Iterable[claim_journal.Entry],
 ) -> frozenset[tuple[str, str]]:
-    return frozenset(e.id for e in entries if e.state != journal.PENDING)
+    return frozenset(e.id for e in entries if e.state != claim_journal.PENDING)
 
 
-def _ids(entries: Iterable[journal.Entry]) -> set[tuple[str, str]]:
+def _ids(entries: Iterable[claim_journal.Entry]) -> set[tuple[str, str]]:
     return {entry.id for entry in entries}

@@ -21,18 +21,19 @@ from oslo_log import log as logging
 from oslo_utils import timeutils
 import sqlalchemy as sa
 
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
+from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import placement
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
-from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
 
-_BUSY = (leases.Timeout, allocations.Changed, allocations.Refused)
+_BUSY = (errors.LeaseTimeout, errors.ConcurrentChange, errors.WriteRefused)
 _A_DAY = 86400
 # Not `reverted`, which is set before the allocation is handed back.
 _MAY_HOLD = sa.and_(
@@ -63,7 +64,7 @@ def look_up_in_cell(context: Any, instance_uuid: str) -> servers.Server:
 
 
 def providers_to_keep(
-    context: Any, server: servers.Server, held: allocations.Holding
+    context: Any, server: servers.Server, held: allocations.Allocations
 ) -> list[str]:
     """The providers that are a moving server's, whatever the move does."""
     providers = set(held.amounts)
@@ -73,18 +74,22 @@ def providers_to_keep(
     return sorted(providers)
 
 
-def abandon(facts: Mapping[str, journal.Facts]) -> list[journal.Entry]:
+def abandon(
+    facts: Mapping[str, claim_journal.Facts],
+) -> list[claim_journal.Entry]:
     """Record that nobody waits for these servers' request any more.
 
     Schedulers then refuse or undo it, and the sweep watches for its claims.
     """
     write_id = uuid.uuid4().hex
     entries = [
-        journal.Entry(write_id, instance_uuid, journal.ABANDONED, about)
+        claim_journal.Entry(
+            write_id, instance_uuid, claim_journal.ABANDONED, about
+        )
         for instance_uuid, about in facts.items()
     ]
     if entries:
-        journal.add(entries)
+        claim_journal.add(entries)
     return entries
 
 
@@ -119,7 +124,7 @@ def _free_consumers(
 def free_destination(
     context: Any,
     instance_uuid: str,
-    facts: journal.Facts,
+    facts: claim_journal.Facts,
     must_be_idle: bool,
 ) -> None:
     """Take from a server what a move that came to nothing added to it.
@@ -151,7 +156,9 @@ def free_destination(
         LOG.info('Freed the destination of the failed move of %s', server.uuid)
 
 
-def take_back(context: Any, instance_uuid: str, facts: journal.Facts) -> None:
+def take_back(
+    context: Any, instance_uuid: str, facts: claim_journal.Facts
+) -> None:
     """Undo a move's claim, of which no caller has been told."""
     held = allocations.read(context, instance_uuid)
     # A resize may claim the very host that its migration holds. Should Nova
@@ -171,7 +178,7 @@ def take_back(context: Any, instance_uuid: str, facts: journal.Facts) -> None:
 
 
 def hand_back_source(
-    context: Any, instance_uuid: str, facts: journal.Facts
+    context: Any, instance_uuid: str, facts: claim_journal.Facts
 ) -> None:
     """Finish Nova's rollback of a move that failed in the conductor.
 
@@ -204,10 +211,10 @@ def hand_back_source(
 
 def sweep(context: Any) -> None:
     """Free what landed after its request was given up or cut short."""
-    due = [e for e in journal.due_for_sweep() if not e.writer_is_alive]
+    due = [e for e in claim_journal.due_for_sweep() if not e.writer_is_alive]
     _sweep_builds(context, [entry for entry in due if not entry.facts.is_move])
     _sweep_moves(context, (entry for entry in due if entry.facts.is_move))
-    journal.mark_swept(due)
+    claim_journal.mark_swept(due)
     _sweep_deleted(context)
 
 
@@ -232,7 +239,9 @@ def _sweep_deleted(context: Any) -> None:
             _freed[server.uuid] = True
 
 
-def _sweep_builds(context: Any, entries: Sequence[journal.Entry]) -> None:
+def _sweep_builds(
+    context: Any, entries: Sequence[claim_journal.Entry]
+) -> None:
     found = servers.look_up(context, {e.instance_uuid for e in entries})
     dead = {
         entry.instance_uuid
@@ -244,21 +253,21 @@ def _sweep_builds(context: Any, entries: Sequence[journal.Entry]) -> None:
             LOG.info('Freed the claim of failed build %s', instance_uuid)
 
 
-def _is_dead_build(entry: journal.Entry, server: servers.Server) -> bool:
+def _is_dead_build(entry: claim_journal.Entry, server: servers.Server) -> bool:
     if not server.tracked:
         return entry.facts.tracked  # Only deletion takes its mapping away.
     if not server.reachable:
         return False
     # ERROR alone is no proof: an operator may set it during a build.
     was_failed_by_conductor = (
-        entry.state == journal.ABANDONED
+        entry.state == claim_journal.ABANDONED
         and server.vm_state == 'error'
         and not (server.host or server.task_state or server.move)
     )
     return server.is_buried or server.deleted or was_failed_by_conductor
 
 
-def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:
+def _sweep_moves(context: Any, entries: Iterable[claim_journal.Entry]) -> None:
     for entry in entries:
         if not entry.facts.tracked:
             continue
@@ -267,7 +276,7 @@ def _sweep_moves(context: Any, entries: Iterable[journal.Entry]) -> None:
             # A copy of the request may have confirmed it since it was read.
             if not any(
                 (now.id, now.state) == (entry.id, entry.state)
-                for now in journal.of_servers([entry.instance_uuid])
+                for now in claim_journal.of_servers([entry.instance_uuid])
             ):
                 continue
             if entry.facts.hand_back:
@@ -292,7 +301,9 @@ def _own_tree(context: Any, server: servers.Server) -> set[str]:
         context, lambda _, conn: conn.execute(query).all(), [server.cell_uuid]
     )
     if not answers:
-        raise placement.Unavailable(f'cell {server.cell_uuid} did not answer')
+        raise errors.PlacementUnavailable(
+            f'cell {server.cell_uuid} did not answer'
+        )
     client = placement.Client()
     return {
         provider['uuid']

@@ -9,8 +9,8 @@ from typing import Any
 
 from nova import objects
 
-from nova_saferaces.claims import servers
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
 
 
 class Request:
@@ -51,7 +51,9 @@ class Request:
         user_id = field(self.spec, 'user_id') or self.context.user_id
         return self.spec.project_id, user_id
 
-    def facts(self, server: servers.Server, **more: Any) -> journal.Facts:
+    def facts(
+        self, server: servers.Server, **more: Any
+    ) -> claim_journal.Facts:
         return facts_of(server, self.is_move, self.key, self.shape, **more)
 
 
@@ -61,9 +63,9 @@ def facts_of(
     key: str = '',
     shape: str = '',
     **more: Any,
-) -> journal.Facts:
+) -> claim_journal.Facts:
     """With no `key` and `shape`, they belong to no scheduling request."""
-    return journal.Facts(
+    return claim_journal.Facts(
         key=key,
         shape=shape,
         is_move=is_move,

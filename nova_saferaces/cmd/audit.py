@@ -7,8 +7,8 @@ from typing import Any
 
 from oslo_config import cfg
 
-from nova_saferaces.audit import findings
 from nova_saferaces.cmd import base
+from nova_saferaces.tools.audit import findings
 
 # Placement calls at once.
 _WIDTH = 4
@@ -39,12 +39,12 @@ class Surveyor(base.Lister):
     def connect(self, parsed_args: argparse.Namespace) -> Any:
         from nova import context
 
-        from nova_saferaces import reach
-        from nova_saferaces.audit.cloud import Cloud
-        from nova_saferaces.audit.pace import Pace
+        from nova_saferaces.tools import connectivity
+        from nova_saferaces.tools.audit.cloud import Cloud
+        from nova_saferaces.tools.audit.pace import Pace
 
-        reach.api_database()
-        reach.placement()
+        connectivity.api_database()
+        connectivity.placement()
         grace = parsed_args.grace
         return Cloud(
             context.get_admin_context(),
@@ -55,9 +55,9 @@ class Surveyor(base.Lister):
     def survey(
         self, cloud: Any, parsed_args: argparse.Namespace
     ) -> list[findings.Finding]:
-        from nova_saferaces.audit import survey
+        from nova_saferaces.tools.audit import full_audit
 
-        report = survey.run(cloud)
+        report = full_audit.run(cloud)
         kinds = parsed_args.kind or findings.KINDS
         found = [each for each in report.findings if each.kind in kinds]
         if self.app_args.verbose_level:

@@ -54,7 +54,7 @@ class Command(command.Command):
         return parser
 
     def run(self, parsed_args: argparse.Namespace) -> int:
-        from nova_saferaces import causes
+        from nova_saferaces import error_messages
 
         self._next_progress = time.monotonic() + _PROGRESS_EVERY
         try:
@@ -67,18 +67,18 @@ class Command(command.Command):
             if self.app_args.debug:
                 # Frames only: the messages of libraries can quote a URL.
                 traceback.print_tb(error.__traceback__, file=self.app.stderr)
-            self.say(f'nova-saferaces: {causes.describe(error)}')
+            self.say(f'nova-saferaces: {error_messages.describe(error)}')
             return UNSURE
         if self._is_partial:
             return UNSURE
         return FOUND if self.found else FINE
 
     def configure(self, arguments: Sequence[str]) -> None:
-        from nova_saferaces import causes
-        from nova_saferaces import seams
+        from nova_saferaces import errors
+        from nova_saferaces.compat import patch_set
 
-        if self.needs_supported_nova and (problem := seams.too_old()):
-            raise causes.Failure(problem)
+        if self.needs_supported_nova and (problem := patch_set.too_old()):
+            raise errors.Failure(problem)
         load_config(arguments)
 
     def partial(self, why: str) -> None:

@@ -11,15 +11,15 @@ class Sync(base.Command):
     """Create or upgrade the plugin's tables in Nova's API database."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        from nova_saferaces import causes
-        from nova_saferaces import reach
+        from nova_saferaces import errors
         from nova_saferaces.db import schema
+        from nova_saferaces.tools import connectivity
 
-        reach.api_database()
+        connectivity.api_database()
         try:
             recreated = schema.upgrade()
-        except schema.NotReady as error:
-            raise causes.Failure(str(error)) from error
+        except errors.SchemaNotReady as error:
+            raise errors.Failure(str(error)) from error
         for name in recreated:
             self.say(f'Recreated {name}, which was missing.')
         self.app.stdout.write(

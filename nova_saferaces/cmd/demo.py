@@ -22,7 +22,7 @@ class Demo(command.Command):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
-        from nova_saferaces.demo import extra
+        from nova_saferaces.tools.demo import extra
 
         missing = extra.missing()
         if missing:
@@ -43,8 +43,8 @@ class Demo(command.Command):
             signal.signal(signal.SIGTERM, previous)
 
     def _compare(self) -> int:
-        from nova_saferaces.demo import compare
         from nova_saferaces.probes import runner
+        from nova_saferaces.tools.demo import compare
 
         self._say(
             f'Running Nova {metadata.version("nova")} and placement twice: '

@@ -35,16 +35,16 @@ class Explain(base.Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> Any:
         from nova import context as nova_context
 
-        from nova_saferaces import causes
-        from nova_saferaces import reach
-        from nova_saferaces import services
-        from nova_saferaces.explain import account
-        from nova_saferaces.explain import read_only
+        from nova_saferaces import errors
+        from nova_saferaces import startup
+        from nova_saferaces.tools import connectivity
+        from nova_saferaces.tools.explain import account
+        from nova_saferaces.tools.explain import read_only
 
         try:
-            services.check_settings()
-            reach.api_database()
-            reach.placement()
+            startup.check_settings()
+            connectivity.api_database()
+            connectivity.placement()
             self.progress('Replaying the request.')
             with read_only.never_committing():
                 story = account.Account(
@@ -53,8 +53,8 @@ class Explain(base.Lister):
                     parsed_args.host,
                 )
                 rows = list(story.rows(parsed_args.top))
-        except services.Refusal as refusal:
-            raise causes.Failure(refusal.cause) from None
+        except errors.StartupRefused as refusal:
+            raise errors.Failure(refusal.cause) from None
         self.found = not story.has_host
         if story.gaps:
             self.partial('; '.join(story.gaps))

@@ -39,7 +39,7 @@ def load_config(arguments: Sequence[str]) -> None:
     import oslo_messaging as messaging
     import sqlalchemy as sa
 
-    from nova_saferaces import causes
+    from nova_saferaces import errors
 
     conf.register(cfg.CONF)
     # Or we would take the name of a running service's reply queue. Through
@@ -55,9 +55,9 @@ def load_config(arguments: Sequence[str]) -> None:
     try:
         config.parse_args(['nova-saferaces', *arguments], init_rpc=False)
     except cfg.ConfigFileParseError as error:
-        raise causes.Failure(_parse_failure(error)) from None
+        raise errors.Failure(_parse_failure(error)) from None
     except UnicodeDecodeError as error:
-        raise causes.Failure(
+        raise errors.Failure(
             f'Nova cannot read {_undecodable(arguments)} as {error.encoding}; '
             f'save it as UTF-8, and run in a UTF-8 locale'
         ) from None

@@ -56,14 +56,14 @@ class Repair(audit.Surveyor):
         return self.COLUMNS, tally.outcomes
 
     def _repair(self, args: argparse.Namespace) -> Any:
-        from nova_saferaces.audit import journal
-        from nova_saferaces.audit import repair
+        from nova_saferaces.tools.audit import repair
+        from nova_saferaces.tools.audit import repair_journal
 
         with contextlib.ExitStack() as stack:
             log = None
             if args.apply:
-                log = journal.Writer(
-                    args.journal or journal.default_name(),
+                log = repair_journal.Writer(
+                    args.journal or repair_journal.default_name(),
                     lambda path: self.say(f'The journal is {path}'),
                 )
                 stack.enter_context(log).check()
@@ -82,16 +82,16 @@ class Repair(audit.Surveyor):
         return tally
 
     def _undo(self, args: argparse.Namespace) -> Any:
-        from nova_saferaces import causes
-        from nova_saferaces.audit import journal
-        from nova_saferaces.audit import undo
+        from nova_saferaces import errors
+        from nova_saferaces.tools.audit import repair_journal
+        from nova_saferaces.tools.audit import undo
 
         if args.journal or args.consumer or args.give_up or args.kind:
-            raise causes.Failure(
+            raise errors.Failure(
                 '--undo restores a whole journal; it does not go with '
                 '--journal, --consumer, --give-up or --kind'
             )
-        entries = journal.read(args.undo, on_cut=self.partial)
+        entries = repair_journal.read(args.undo, on_cut=self.partial)
         return undo.run(self.connect(args), entries, args.apply)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nova_saferaces.cmd import base
-from nova_saferaces.status import report
+from nova_saferaces.tools.status import report
 
 
 class Status(base.Lister):
@@ -54,11 +54,11 @@ class Status(base.Lister):
     def _rows(self, is_preflight: bool, timeout: int) -> list[report.Row]:
         from oslo_config import cfg
 
-        from nova_saferaces.status import broker
-        from nova_saferaces.status import census
-        from nova_saferaces.status import leases
-        from nova_saferaces.status import near_misses
-        from nova_saferaces.status import preflight
+        from nova_saferaces.tools.status import broker
+        from nova_saferaces.tools.status import ignored_settings
+        from nova_saferaces.tools.status import leases
+        from nova_saferaces.tools.status import preflight
+        from nova_saferaces.tools.status import service_report
 
         nova = preflight.nova()
         rows = [nova, *preflight.configuration(nova.state != report.PROBLEM)]
@@ -83,11 +83,11 @@ class Status(base.Lister):
         has_tables = bool(database[-1].version)
         rows += _attempt(
             'services',
-            lambda: census.Census(
+            lambda: service_report.Census(
                 main, has_tables, timeout, self.progress
             ).rows(),
         )
-        if not near_misses.is_enabled(cfg.CONF) and any(
+        if not ignored_settings.is_enabled(cfg.CONF) and any(
             row.protections for row in rows
         ):
             detail = 'a service that restarts with these files becomes stock'
@@ -110,9 +110,11 @@ def _attempt(
     name: str, check: Callable[[], list[report.Row]]
 ) -> list[report.Row]:
     """What one part cannot find out does not hide the others' results."""
-    from nova_saferaces import causes
+    from nova_saferaces import error_messages
 
     try:
         return check()
     except Exception as error:
-        return [report.check(name, report.UNKNOWN, causes.describe(error))]
+        return [
+            report.check(name, report.UNKNOWN, error_messages.describe(error))
+        ]

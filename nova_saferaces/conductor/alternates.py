@@ -10,9 +10,9 @@ from nova import exception
 from nova.scheduler.client import report
 from oslo_log import log as logging
 
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
+from nova_saferaces import errors
 from nova_saferaces.claims import groups
+from nova_saferaces.cloud import allocations
 from nova_saferaces.conductor import group_check
 
 LOG = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class ClaimingClient:
             if groups.is_hard(groups.group_of(self._spec)):
                 return group_check.claim_if_allowed(claim, self._spec, offer)
             return claim.write()
-        except placement.Unavailable as error:
+        except errors.PlacementUnavailable as error:
             # Not False: a second alternate on top of this one would double.
             LOG.warning('Placement is unavailable: %s', error)
             raise exception.NoValidHost(
@@ -101,13 +101,13 @@ class _Claim:
                 self.is_ours = True
                 allocations.write(self.context, [change], self._owner)
                 return True
-            except allocations.Refused as refusal:
+            except errors.WriteRefused as refusal:
                 self.is_ours = False
                 if 'placement.concurrent_update' not in str(refusal):
                     return False
-            except allocations.Changed:
+            except errors.ConcurrentChange:
                 self.is_ours = False
-            except placement.Unavailable:
+            except errors.PlacementUnavailable:
                 if not attempts_left:
                     raise
         return self.is_held()
@@ -118,12 +118,12 @@ class _Claim:
             change = allocations.Change(self.instance_uuid, held, self._kept)
             allocations.write(self.context, [change], self._owner)
 
-    def _is_in(self, held: allocations.Holding) -> bool:
+    def _is_in(self, held: allocations.Allocations) -> bool:
         if self._has_no_host:
             return held.amounts == self.amounts
         return held.includes(self.amounts)
 
-    def _read(self) -> allocations.Holding:
+    def _read(self) -> allocations.Allocations:
         return allocations.read(self.context, self.instance_uuid)
 
 

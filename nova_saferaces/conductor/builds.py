@@ -10,14 +10,14 @@ from nova.conductor import manager
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
-from nova_saferaces import cleanups
 from nova_saferaces import metrics
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import batches
 from nova_saferaces.conductor import cell_groups
 from nova_saferaces.conductor import delivery
 from nova_saferaces.conductor import failed_builds
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import cleanups
 
 LOG = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from typing import Any
 from nova.db.main import models
 import sqlalchemy as sa
 
-from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
 
 KEY = 'saferaces_server_group'
 

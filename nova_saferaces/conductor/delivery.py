@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from oslo_log import log as logging
 
-from nova_saferaces import causes
-from nova_saferaces.claims import servers
+from nova_saferaces import error_messages
+from nova_saferaces import errors
+from nova_saferaces.cloud import servers
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
@@ -35,9 +36,11 @@ class Delivery:
             schema.ensure()
             if not self._lease.try_acquire():
                 return False
-        except (*outages.ERRORS, schema.NotReady) as error:
+        except (*outages.ERRORS, errors.SchemaNotReady) as error:
             # Repeats are rare, and Nova needs no lease to build.
-            LOG.warning('Building with no lease: %s', causes.describe(error))
+            LOG.warning(
+                'Building with no lease: %s', error_messages.describe(error)
+            )
         found = servers.look_up_mappings(self._instance_uuids).values()
         return not any(server.cell_uuid for server in found)
 

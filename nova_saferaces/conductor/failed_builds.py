@@ -12,11 +12,11 @@ from nova import exception
 from nova import objects
 from nova.conductor import manager
 
-from nova_saferaces import cleanups
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import batches
 from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import cleanups
 
 
 class FailedBuild:

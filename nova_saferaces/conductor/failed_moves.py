@@ -9,14 +9,14 @@ from nova import objects
 from nova.conductor import manager
 
 from nova_saferaces import conf
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
+from nova_saferaces import errors
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import give_up
-from nova_saferaces.db import journal
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import schema
 
 _ACTIONS = ('evacuate', 'live-migration', 'migrate', 'resize', 'unshelve')
@@ -52,7 +52,7 @@ class Move:
         if not conf.is_on('release_claims'):
             return
         context, uuid = self._context, self._instance.uuid
-        with contextlib.suppress(placement.Unavailable):
+        with contextlib.suppress(errors.PlacementUnavailable):
             if self._is_evacuation or not self._source:
                 held = allocations.read(context, uuid).amounts
                 if held and not self._source and _is_still_owed(uuid):
@@ -148,7 +148,7 @@ class Move:
                 context, uuid, facts, must_be_idle=self._is_unshelve
             )
 
-    def _note_for_sweep(self, facts: journal.Facts) -> None:
+    def _note_for_sweep(self, facts: claim_journal.Facts) -> None:
         if not self._is_noted:
             self._is_noted = True
             give_up.note_for_sweep({self._instance.uuid: facts})
@@ -159,7 +159,7 @@ def _is_still_owed(instance_uuid: str) -> bool:
     if not schema.is_available():
         return False
     return any(
-        entry.state == journal.ABANDONED
+        entry.state == claim_journal.ABANDONED
         and not (entry.facts.source or entry.facts.kept)
-        for entry in journal.of_servers([instance_uuid])[-1:]
+        for entry in claim_journal.of_servers([instance_uuid])[-1:]
     )

@@ -14,15 +14,15 @@ from nova import exception
 from oslo_config import cfg
 from oslo_log import log as logging
 
-from nova_saferaces import causes
-from nova_saferaces import cleanups
 from nova_saferaces import conf
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
+from nova_saferaces import error_messages
+from nova_saferaces import errors
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import servers
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
@@ -52,21 +52,21 @@ class Watch:
                 with outages.not_waiting():
                     self._free_destinations()
             except Exception as error:
-                cause = causes.describe(error)
+                cause = error_messages.describe(error)
                 LOG.warning('Cannot yet free what was claimed: %s', cause)
 
-    def _before_move(self, instance_uuid: str) -> journal.Facts:
+    def _before_move(self, instance_uuid: str) -> claim_journal.Facts:
         context = self._request.context
         try:
             server = servers.look_up_one(context, instance_uuid)
             held = allocations.read(context, instance_uuid)
             kept = release.providers_to_keep(context, server, held)
             return self._request.facts(server, kept=kept)
-        except placement.Unavailable as error:
-            cause = causes.describe(error)
+        except errors.PlacementUnavailable as error:
+            cause = error_messages.describe(error)
             reason = 'The placement service is unavailable.'
         except outages.ERRORS as error:
-            cause, reason = causes.describe(error), outages.MESSAGE
+            cause, reason = error_messages.describe(error), outages.MESSAGE
         LOG.warning('Cannot schedule the move of %s: %s', instance_uuid, cause)
         raise exception.NoValidHost(reason=reason)
 
@@ -80,7 +80,7 @@ class Watch:
                 )
 
 
-def note_for_sweep(facts: Mapping[str, journal.Facts]) -> None:
+def note_for_sweep(facts: Mapping[str, claim_journal.Facts]) -> None:
     """A cell's conductor has nowhere to note it."""
     cleanups.run(
         f'note the failed request of {min(facts)}',
@@ -126,7 +126,7 @@ def free_if_deleted(context: Any, instance_uuid: str) -> None:
             release.free_deleted(context, instance_uuid)
         elif server.task_state == 'deleting':
             # The API frees a server first, and marks it deleted after.
-            raise causes.Failure('it is still being deleted')
+            raise errors.Failure('it is still being deleted')
 
     if conf.is_on('release_claims'):
         cleanups.run(f'free server {instance_uuid} if it is deleted', free)

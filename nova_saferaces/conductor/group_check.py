@@ -12,9 +12,9 @@ from nova_saferaces.claims import demand
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import cell_groups
-from nova_saferaces.db import journal
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
@@ -46,7 +46,7 @@ def _with_the_journal(claim: Any, spec: Any, offer: Any) -> bool:
     """Decide as a scheduler would."""
     context, instance_uuid = claim.context, claim.instance_uuid
     group = spec.instance_group
-    with groups.turn(group):
+    with groups.lease(group):
         in_flight = inflight.InFlight(context)
         members = groups.Members(
             context, group, [instance_uuid], in_flight.sort_out()
@@ -57,12 +57,12 @@ def _with_the_journal(claim: Any, spec: Any, offer: Any) -> bool:
             return False
         try:
             entry = _entry(claim, spec, offer)
-            journal.add([entry])
+            claim_journal.add([entry])
             in_flight.refresh()
             members.count_claims(in_flight.entries)
             if _may_keep(claim, members, offer):
                 return True
-            journal.remove([entry])
+            claim_journal.remove([entry])
         except Exception:
             claim.undo()
             raise
@@ -90,7 +90,7 @@ def _may_keep(claim: Any, members: groups.Members, offer: Any) -> bool:
     )
 
 
-def _entry(claim: Any, spec: Any, offer: Any) -> journal.Entry:
+def _entry(claim: Any, spec: Any, offer: Any) -> claim_journal.Entry:
     server = servers.look_up_one(claim.context, claim.instance_uuid)
     limits = requests.field(offer, 'limits')
     facts = requests.facts_of(
@@ -107,6 +107,6 @@ def _entry(claim: Any, spec: Any, offer: Any) -> journal.Entry:
             requests.field(limits, 'numa_topology'),
         ),
     )
-    return journal.Entry(
-        uuid.uuid4().hex, claim.instance_uuid, journal.CLAIMED, facts
+    return claim_journal.Entry(
+        uuid.uuid4().hex, claim.instance_uuid, claim_journal.CLAIMED, facts
     )

@@ -8,15 +8,15 @@ from nova.conductor import manager
 from oslo_service import periodic_task
 
 from nova_saferaces import metrics
-from nova_saferaces import roster
-from nova_saferaces import sweep
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import dispatch
 from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import reschedules
 from nova_saferaces.conductor import resend
+from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import outages
+from nova_saferaces.recovery import sweep
 
 
 class ComputeTaskManager(
@@ -44,7 +44,7 @@ class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
 
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
-        roster.answer_pings(self)
+        service_registry.answer_pings(self)
         metrics.start('conductor')
         outages.be_patient()
 

@@ -10,11 +10,11 @@ from nova import exception
 from nova.conductor import manager
 from oslo_log import log as logging
 
-from nova_saferaces import cleanups
 from nova_saferaces.claims import request as requests
 from nova_saferaces.conductor import dispatch
 from nova_saferaces.conductor import failed_moves
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)

@@ -9,17 +9,17 @@ from typing import Any
 from nova.conductor import manager
 from oslo_log import log as logging
 
-from nova_saferaces import cleanups
 from nova_saferaces import conf
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
+from nova_saferaces import errors
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import dispatch
 from nova_saferaces.conductor import faults
 from nova_saferaces.conductor import give_up
+from nova_saferaces.db import cleanups
 
 LOG = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ def _resumed(context: Any, instance_uuid: str, offers: list[Any]) -> list[Any]:
     """The alternates from the one that the server already holds, if any."""
     try:
         held = allocations.read(context, instance_uuid)
-    except placement.Unavailable:
+    except errors.PlacementUnavailable:
         return offers
     for position, offer in enumerate(offers):
         request = alternates.request_of(offer)

@@ -18,9 +18,9 @@ from oslo_log import log as logging
 import oslo_messaging as messaging
 
 from nova_saferaces import conf
-from nova_saferaces import presence
 from nova_saferaces.claims import request as requests
 from nova_saferaces.conductor import give_up
+from nova_saferaces.coordination import resend_topic
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
 
@@ -41,14 +41,14 @@ class QueryClient(query.SchedulerQueryClient):
         self._protected = query.SchedulerQueryClient()
         stock = self._protected.scheduler_rpcapi.client
         self._protected.scheduler_rpcapi.client = rpc.get_client(
-            stock.target(topic=presence.TOPIC),
+            stock.target(topic=resend_topic.TOPIC),
             version_cap=stock.version_cap,
             serializer=base.NovaObjectSerializer(),
         )
         self._pinger = rpc.get_client(
             messaging.Target(
-                topic=presence.TOPIC,
-                namespace=presence.NAMESPACE,
+                topic=resend_topic.TOPIC,
+                namespace=resend_topic.NAMESPACE,
                 version='1.0',
             )
         ).prepare(timeout=_PING_TIMEOUT)
@@ -115,7 +115,7 @@ class QueryClient(query.SchedulerQueryClient):
     def _is_topic_served(self, context: Any) -> bool:
         # If the database does not say, the last that it said will do.
         with contextlib.suppress(*outages.ERRORS), outages.not_waiting():
-            self._announced = presence.announced()
+            self._announced = resend_topic.announced()
         announced = self._announced
         silent, until = self._silent
         if not announced or (announced <= silent and time.monotonic() < until):

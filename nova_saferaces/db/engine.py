@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext import compiler
 
 from nova_saferaces.db import outages
-from nova_saferaces.db import pooled
+from nova_saferaces.db import pool_limit
 
 T = TypeVar('T')
 
@@ -57,7 +57,7 @@ def read_together(reads: Callable[[], T]) -> T:
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
     def attempt() -> T:
         database = api_db.get_engine()
-        with pooled.seat(database.pool), database.connect() as conn:
+        with pool_limit.seat(database.pool), database.connect() as conn:
             return work(conn)
 
     return outages.ride_out(attempt)
@@ -68,7 +68,7 @@ def write(work: Callable[[sa.engine.Connection], T]) -> T:
 
     def attempt() -> T:
         transaction = api_db.context_manager.writer.connection.using(_Scope())
-        with pooled.seat(api_db.get_engine().pool), transaction as conn:
+        with pool_limit.seat(api_db.get_engine().pool), transaction as conn:
             return work(conn)
 
     return outages.ride_out(attempt, 'write')

@@ -23,8 +23,9 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 import sqlalchemy as sa
 
-from nova_saferaces import cleanups
+from nova_saferaces import errors
 from nova_saferaces import metrics
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import engine
 from nova_saferaces.db import outages
 from nova_saferaces.db.tables import LEASES
@@ -65,14 +66,6 @@ _HELD_FOR = sa.select(engine.Now() - LEASES.c.acquired_at).where(
 )
 
 
-class Timeout(Exception):
-    """Someone else held the lease for as long as we could wait."""
-
-
-class Lost(Exception):
-    """The lease expired and is no longer ours."""
-
-
 class Lease:
     def __init__(
         self, name: str, note: str | None = None, term: float | None = None
@@ -100,7 +93,7 @@ class Lease:
         return bool(engine.change(_RENEW, term=self._term, **self._ours))
 
     def check(self, transaction: Any = None) -> None:
-        """Raise Lost unless the lease has been ours all along.
+        """Raise LeaseLost unless the lease has been ours all along.
 
         Given a transaction, nobody can take the lease before that commits.
         """
@@ -109,7 +102,7 @@ class Lease:
         else:
             matched = transaction.execute(_TOUCH, self._ours).rowcount
         if not matched:
-            raise Lost(self.name)
+            raise errors.LeaseLost(self.name)
 
     def release(self) -> None:
         cleanups.run(
@@ -129,7 +122,7 @@ def hold(
     """Take a lease and renew it for the length of the block.
 
     Only `lease_waiters` threads of a process wait for a stalled holder, or
-    for any holder if the lease `is_optional`. The others get Timeout.
+    for any holder if the lease `is_optional`. The others get LeaseTimeout.
     """
     lease = Lease(name, note, term)
     wait = CONF.saferaces.lease_wait if wait is None else wait
@@ -214,12 +207,12 @@ def _acquire(lease: Lease, deadline: float, is_optional: bool) -> None:
     has_place = queue.places.acquire(blocking=False)
     while not has_place:
         if is_optional or queue.is_stalled or time.monotonic() > deadline:
-            raise Timeout(lease.name)
+            raise errors.LeaseTimeout(lease.name)
         has_place = queue.places.acquire(timeout=_SLOWEST_POLL)
     with contextlib.ExitStack() as stack:
         stack.callback(queue.places.release)
         if not queue.head.acquire(timeout=max(0, deadline - time.monotonic())):
-            raise Timeout(lease.name)
+            raise errors.LeaseTimeout(lease.name)
         stack.callback(queue.head.release)
         _poll(lease, deadline, queue)
 
@@ -231,7 +224,7 @@ def _poll(lease: Lease, deadline: float, queue: _Queue) -> None:
         while held is not None:
             remaining = deadline - time.monotonic()
             if remaining <= 0:
-                raise Timeout(lease.name)
+                raise errors.LeaseTimeout(lease.name)
             time.sleep(min(remaining, delay * random.uniform(0.5, 1)))
             delay = min(delay * 1.3, _SLOWEST_POLL)
             held = held_for(lease.name)

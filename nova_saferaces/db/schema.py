@@ -14,7 +14,8 @@ from oslo_db import exception as db_exc
 from oslo_log import log as logging
 import sqlalchemy as sa
 
-from nova_saferaces import causes
+from nova_saferaces import error_messages
+from nova_saferaces import errors
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
@@ -29,10 +30,6 @@ _VERSIONS = f'table {VERSION_TABLE}'
 _ready: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class NotReady(Exception):
-    """The tables are missing and this process cannot create them."""
-
-
 class _Missing(NamedTuple):
     name: str
     #: None where making it anew would not bring back what it held or ensured.
@@ -42,7 +39,7 @@ class _Missing(NamedTuple):
 def ensure() -> None:
     """Upgrade on first need; after that, cost nothing."""
     if not engine.is_configured():
-        raise NotReady('[api_database] connection is not set')
+        raise errors.SchemaNotReady('[api_database] connection is not set')
     database = api_db.get_engine()
     if database not in _ready:
         upgrade()
@@ -72,10 +69,10 @@ def upgrade() -> list[str]:
             engine.write(_recreate)
     except db_exc.DBConnectionError:
         raise  # Nova's WSGI module knows to retry this one.
-    except (*outages.ERRORS, leases.Timeout) as error:
-        raise NotReady(
+    except (*outages.ERRORS, errors.LeaseTimeout) as error:
+        raise errors.SchemaNotReady(
             f'cannot create {", ".join(lost) or "its tables"} '
-            f'({causes.of_database("the API database", error)}); run '
+            f'({error_messages.of_database("the API database", error)}); run '
             f'"nova-saferaces db sync" as a database user who may create '
             f'tables'
         ) from error
@@ -101,17 +98,17 @@ def version() -> str | None:
 
 
 def _check_what_is_lost(found_version: str) -> list[str]:
-    """Name what is missing, or raise NotReady if we cannot make it."""
+    """Name what is missing, or raise if we cannot make it."""
     lost = engine.read(_find_missing)
     names = [part.name for part in lost]
     lacks = f'the API database lacks {", ".join(names)}'
     if lost and found_version > HEAD:
-        raise NotReady(
+        raise errors.SchemaNotReady(
             f'{lacks}; run "nova-saferaces db sync" of the release that made '
             f'schema {found_version}'
         )
     if any(p.definition is None and p.name != _VERSIONS for p in lost):
-        raise NotReady(
+        raise errors.SchemaNotReady(
             f'{lacks}; restore that, or stop the services, drop the damaged '
             f'table and run "nova-saferaces db sync"'
         )

@@ -13,7 +13,7 @@ from oslo_config import cfg
 from oslo_log import log as logging
 
 from nova_saferaces import metrics
-from nova_saferaces import native
+from nova_saferaces import threads
 from nova_saferaces.metrics import endpoint
 from nova_saferaces.metrics import totals
 
@@ -68,8 +68,10 @@ class Recorder:
         new: collections.deque[Any] = collections.deque(maxlen=_MOST_UNSAVED)
         queue = self._queues.setdefault(os.getpid(), new)
         if queue is new:
-            native.repeat(functools.partial(self._save, queue, {}), _PAUSE)
-            native.repeat(self._serve, _PAUSE)
+            threads.repeat_natively(
+                functools.partial(self._save, queue, {}), _PAUSE
+            )
+            threads.repeat_natively(self._serve, _PAUSE)
         return queue
 
     def _save(

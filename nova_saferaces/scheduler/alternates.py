@@ -8,7 +8,7 @@ import dataclasses
 from typing import Any
 
 from nova_saferaces import conf
-from nova_saferaces.scheduler import candidates
+from nova_saferaces.scheduler.candidates import offers
 
 
 @dataclasses.dataclass
@@ -31,7 +31,7 @@ class Choice:
 def deal(
     choices: Sequence[Choice],
     ranked: Sequence[Any],
-    room: candidates.Room,
+    room: offers.Room,
     count: int,
 ) -> None:
     """Give each choice up to `count` alternates in its own cell."""

@@ -13,10 +13,10 @@ from oslo_config import cfg
 from oslo_log import log as logging
 
 from nova_saferaces import conf
+from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
-from nova_saferaces.db import journal
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import leases
-from nova_saferaces.scheduler import outcomes
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -49,7 +49,9 @@ class Attempt:
     #: Group members that were found holding a claim we had not counted.
     suspects: set[str] = dataclasses.field(default_factory=set)
     #: Entries whose claims are in placement, of which no caller has been told.
-    unconfirmed: list[journal.Entry] = dataclasses.field(default_factory=list)
+    unconfirmed: list[claim_journal.Entry] = dataclasses.field(
+        default_factory=list
+    )
     #: The providers that placement refused, each with the attempt's number.
     _strikes: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     _outages: int = 0
@@ -81,7 +83,7 @@ class Attempt:
         LOG.info('Starting over: %r', why)
         self.number += 1
         if self.number > CONF.saferaces.claim_attempts:
-            raise outcomes.Refusal(
+            raise errors.RequestRefused(
                 f'gave up after {self.number} attempts; the last: {why!r}',
                 'Too many conflicts with other requests.',
             )

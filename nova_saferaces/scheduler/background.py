@@ -7,7 +7,7 @@ from concurrent import futures
 import threading
 from typing import Any, TypeVar
 
-from nova_saferaces import placement
+from nova_saferaces import errors
 
 T = TypeVar('T')
 
@@ -26,5 +26,7 @@ def start(context: Any, work: Callable[[], T]) -> futures.Future[T]:
     try:
         threading.Thread(target=run, name='placement', daemon=True).start()
     except RuntimeError as error:
-        raise placement.Unavailable(f'no thread to ask it: {error}') from None
+        raise errors.PlacementUnavailable(
+            f'no thread to ask it: {error}'
+        ) from None
     return future

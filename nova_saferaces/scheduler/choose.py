@@ -7,13 +7,13 @@ import time
 from typing import Any
 import uuid
 
+from nova_saferaces import errors
 from nova_saferaces.claims import demand
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler import alternates
-from nova_saferaces.scheduler import filtering
-from nova_saferaces.scheduler import outcomes
 from nova_saferaces.scheduler import snapshot
-from nova_saferaces.scheduler import weighing
+from nova_saferaces.scheduler.fastpath import filtering
+from nova_saferaces.scheduler.fastpath import weighing
 
 
 @weighing.in_rounds()
@@ -30,7 +30,7 @@ def choose(
         hosts = _rank(manager, spec, hosts, index, instance_uuid)
         host, candidate = _first_with_room(hosts, draft)
         if host is None:
-            raise outcomes.NoHosts(
+            raise errors.NoHostFits(
                 f'{_cause(hosts, draft)}, at server {index + 1} of '
                 f'{len(instance_uuids)}'
             )

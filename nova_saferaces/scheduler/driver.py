@@ -11,32 +11,30 @@ from oslo_config import cfg
 from oslo_log import log as logging
 
 from nova_saferaces import conf
+from nova_saferaces import errors
 from nova_saferaces import metrics
-from nova_saferaces import placement
-from nova_saferaces.claims import allocations
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import allocations
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
-from nova_saferaces.scheduler import adopt
 from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import choose
-from nova_saferaces.scheduler import commit
-from nova_saferaces.scheduler import observe
-from nova_saferaces.scheduler import outcomes
-from nova_saferaces.scheduler import recall
-from nova_saferaces.scheduler import recheck
-from nova_saferaces.scheduler import reserve
 from nova_saferaces.scheduler import snapshot as snapshots
+from nova_saferaces.scheduler.fastpath import recheck
+from nova_saferaces.scheduler.phases import commit
+from nova_saferaces.scheduler.phases import decide
+from nova_saferaces.scheduler.phases import existing_claims
+from nova_saferaces.scheduler.phases import observe
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
 _STALE = (
-    outcomes.StartOver,
-    allocations.Changed,
-    allocations.Refused,
+    errors.StartOver,
+    errors.ConcurrentChange,
+    errors.WriteRefused,
 )
 
 Answer = List[List[Any]]
@@ -49,7 +47,7 @@ class Driver:
         self.manager = manager
         self.host_manager = manager.host_manager
         self._observer = observe.Observer(manager.host_manager)
-        self._reserver = reserve.Reserver(manager)
+        self._reserver = decide.Reserver(manager)
 
     def select_destinations(
         self,
@@ -102,7 +100,7 @@ class Driver:
                 with leases.hold(attempt.request.lease_name) as lease:
                     with _all_or_nothing(attempt):
                         return self._under_lease(attempt, lease)
-            except leases.Lost as why:
+            except errors.LeaseLost as why:
                 attempt.start_over(why)
 
     def _under_lease(
@@ -111,30 +109,34 @@ class Driver:
         group = groups.group_of(attempt.request.spec)
         while True:
             try:
-                with groups.turn(group) as turn:
+                with groups.lease(group) as turn:
                     attempt.held = [lease, *turn]
                     return self._schedule(attempt)
             except _STALE as why:
                 attempt.start_over(why)
-            except placement.Unavailable as why:
+            except errors.PlacementUnavailable as why:
                 if not attempt.survives_outage():
                     raise
                 attempt.start_over(why)
 
     # Recall: must find every claim that an earlier copy made.
 
-    def _recall(self, attempt: attempts.Attempt) -> dict[str, recall.Standing]:
+    def _recall(
+        self, attempt: attempts.Attempt
+    ) -> dict[str, existing_claims.Standing]:
         known = {entry.id for entry in attempt.unconfirmed}
-        standings = recall.recall(attempt.request, attempt.thorough, known)
+        standings = existing_claims.recall(
+            attempt.request, attempt.thorough, known
+        )
         attempt.unconfirmed = [
             standing.entry
             for standing in standings
-            if standing.entry and standing.entry.state == journal.PENDING
+            if standing.entry and standing.entry.state == claim_journal.PENDING
         ]
         is_partial = any(standing.needs_host for standing in standings)
         if attempt.unconfirmed and not _may_keep(attempt, known, is_partial):
             commit.undo(attempt)
-            raise outcomes.StartOver('unconfirmed claims were undone')
+            raise errors.StartOver('unconfirmed claims were undone')
         return {standing.server.uuid: standing for standing in standings}
 
     # Decide: writes only the journal, so it can be taken back at no cost.
@@ -144,52 +146,52 @@ class Driver:
         attempt: attempts.Attempt,
         unplaced: commit.Standings,
         snapshot: snapshots.Snapshot,
-    ) -> list[journal.Entry]:
+    ) -> list[claim_journal.Entry]:
         try:
             choices, entries = self._reserver.reserve(
                 attempt, unplaced, snapshot
             )
-        except outcomes.NoHosts as no_hosts:
+        except errors.NoHostFits as no_hosts:
             raise self._verdict(attempt, snapshot, no_hosts) from None
         chosen = [offer for choice in choices for _, offer in choice.options]
         if snapshot.is_reused and not recheck.still_match(
             attempt.request.context, snapshot.candidates, chosen, attempt.began
         ):
-            journal.remove(entries)
+            claim_journal.remove(entries)
             metrics.count(metrics.STALE_VIEW_CORRECTED)
-            raise outcomes.StartOver('reused candidates are out of date')
+            raise errors.StartOver('reused candidates are out of date')
         return entries
 
     def _verdict(
         self,
         attempt: attempts.Attempt,
         snapshot: snapshots.Snapshot,
-        no_hosts: outcomes.NoHosts,
+        no_hosts: errors.NoHostFits,
     ) -> Exception:
         """Refuse only if another look could not find a host."""
         request = attempt.request
         if snapshot.may_overlook:
-            return outcomes.StartOver('no host among recent candidates')
+            return errors.StartOver('no host among recent candidates')
         if not attempt.thorough and not request.is_move:
             # An earlier copy may be what took the last free slot.
             first = next(iter(snapshot.placing))
             if allocations.read(request.context, first).amounts:
                 attempt.thorough = True
-                return outcomes.StartOver('a server holds allocations')
+                return errors.StartOver('a server holds allocations')
         if attempt.widen(snapshot.candidates.cut_at):
-            return outcomes.StartOver(f'widening to {attempt.limit} results')
+            return errors.StartOver(f'widening to {attempt.limit} results')
         if attempt.unconfirmed:
             # Two large requests may each hold what the other lacks.
             commit.undo(attempt)
-            return outcomes.StartOver('no host for the remaining servers')
+            return errors.StartOver('no host for the remaining servers')
         if attempt.counts_others and (doubt := self._doubt(attempt, snapshot)):
             attempt.note_doubt()
-            return outcomes.StartOver(doubt)
+            return errors.StartOver(doubt)
         if not snapshot.candidates.summaries:
-            return outcomes.Refusal('placement offered no candidates', '')
-        return outcomes.Refusal(
+            return errors.RequestRefused('placement offered no candidates', '')
+        return errors.RequestRefused(
             f'{no_hosts}; {snapshot.candidates.extent}',
-            outcomes.NOT_ENOUGH_HOSTS,
+            errors.NOT_ENOUGH_HOSTS,
         )
 
     def _doubt(
@@ -207,7 +209,7 @@ class Driver:
         try:
             draft = snapshot.draft(with_others=False)
             choose.choose(self.manager, draft, list(snapshot.placing), 0)
-        except outcomes.NoHosts:
+        except errors.NoHostFits:
             return None
         return doubt
 
@@ -216,19 +218,19 @@ class Driver:
     def _answer(
         self, attempt: attempts.Attempt, standings: commit.Standings
     ) -> Answer:
-        answer = []
+        selected = []
         for standing in standings.values():
             if standing.entry:
-                selections = recall.selections_of(standing.entry)
-                answer.append(selections[: attempt.alternates + 1])
+                selections = existing_claims.selections_of(standing.entry)
+                selected.append(selections[: attempt.alternates + 1])
             else:
-                adopted = adopt.selection_for(
+                adopted = answer.selection_for(
                     attempt.request, standing, self.host_manager
                 )
-                answer.append([adopted])
+                selected.append([adopted])
         # The consumers have moved on, so those writes can no longer land.
-        journal.remove(e for s in standings.values() for e in s.doubtful)
-        return answer
+        claim_journal.remove(e for s in standings.values() for e in s.doubtful)
+        return selected
 
     def _notify_start(self, attempt: attempts.Attempt, spec: Any) -> None:
         if not attempt.has_notified:
@@ -257,7 +259,7 @@ def _may_keep(
 def _all_or_nothing(attempt: attempts.Attempt) -> Iterator[None]:
     try:
         yield
-    except leases.Lost:
+    except errors.LeaseLost:
         attempt.unconfirmed = []  # They are for the next holder to judge.
         raise
     except Exception:
@@ -274,12 +276,12 @@ def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
     try:
         yield
         return
-    except outcomes.Refusal as refusal:
+    except errors.RequestRefused as refusal:
         cause, reason = str(refusal), refusal.reason
-    except placement.Unavailable as error:
+    except errors.PlacementUnavailable as error:
         cause = f'placement is unavailable: {error}'
         reason = 'The placement service is unavailable.'
-    except leases.Timeout as error:
+    except errors.LeaseTimeout as error:
         cause = f'timed out waiting for lease {error}'
         reason = 'Timed out waiting for another request to finish.'
     except outages.ERRORS as error:

@@ -13,19 +13,19 @@ from nova.scheduler import host_manager
 import sqlalchemy as sa
 
 from nova_saferaces import conf
-from nova_saferaces import releases
 from nova_saferaces.claims.request import field
+from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
-from nova_saferaces.scheduler import aggregates
-from nova_saferaces.scheduler import filtering
-from nova_saferaces.scheduler import host_cache
-from nova_saferaces.scheduler import host_state
-from nova_saferaces.scheduler import hosts
-from nova_saferaces.scheduler import instances
-from nova_saferaces.scheduler import memory
-from nova_saferaces.scheduler import purity
 from nova_saferaces.scheduler import sharing
-from nova_saferaces.scheduler import weighing
+from nova_saferaces.scheduler.fastpath import filtering
+from nova_saferaces.scheduler.fastpath import host_cache
+from nova_saferaces.scheduler.fastpath import memory
+from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.fastpath import weighing
+from nova_saferaces.scheduler.hosts import aggregates
+from nova_saferaces.scheduler.hosts import host_state
+from nova_saferaces.scheduler.hosts import instances
+from nova_saferaces.scheduler.hosts import source
 
 _CELLS = models.CellMapping.__table__
 _ALL_CELLS = sa.select(_CELLS).order_by(_CELLS.c.id)
@@ -116,15 +116,15 @@ class HostManager(host_manager.HostManager):
         compute_uuids: Collection[str],
         spec: Any,
         since: float,
-    ) -> hosts.Hosts:
+    ) -> source.Hosts:
         """As the cells had them at some time after `since`."""
         with self.current_view() as view:
             if view and self._settle_shortcuts():
                 states, lists = self._read_cache(
                     context, compute_uuids, spec, since
                 )
-                return hosts.SharedHosts(states, view, lists)
-            return hosts.Hosts(
+                return source.SharedHosts(states, view, lists)
+            return source.Hosts(
                 self.get_host_states_by_uuids(context, compute_uuids, spec)
             )
 

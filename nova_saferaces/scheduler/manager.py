@@ -15,11 +15,11 @@ from oslo_service import periodic_task
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
-from nova_saferaces import roster
-from nova_saferaces import sweep
-from nova_saferaces.audit import periodic
+from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import outages
-from nova_saferaces.scheduler import topic
+from nova_saferaces.recovery import sweep
+from nova_saferaces.scheduler import resend_server
+from nova_saferaces.tools.audit import periodic
 
 
 class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
@@ -43,7 +43,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         self._driver = driver_class(self)
         self._sweeper = sweep.Sweeper()
         self._auditor = periodic.Auditor()
-        self._topic: topic.Topic | None = None
+        self._topic: resend_server.Topic | None = None
 
     @messaging.expected_exceptions(exception.NoValidHost)
     def select_destinations(
@@ -98,14 +98,14 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
         self.host_manager.start()
-        roster.answer_pings(self)
+        service_registry.answer_pings(self)
         metrics.start('scheduler')
         outages.be_patient()
 
     def post_start_hook(self) -> None:
         super().post_start_hook()
         if conf.is_on('idempotent_claims'):
-            self._topic = topic.Topic(self)
+            self._topic = resend_server.Topic(self)
             _close_topic_when_service_stops()
 
     def graceful_shutdown(self, *args: Any, **kwargs: Any) -> None:

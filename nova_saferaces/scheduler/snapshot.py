@@ -14,14 +14,14 @@ from nova_saferaces import conf
 from nova_saferaces.claims import demand
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
-from nova_saferaces.db import journal
-from nova_saferaces.scheduler import candidates as candidates_module
-from nova_saferaces.scheduler import host_state
-from nova_saferaces.scheduler import hosts as hosts_module
-from nova_saferaces.scheduler import instances
-from nova_saferaces.scheduler import purity
-from nova_saferaces.scheduler.leftovers import Leftovers
+from nova_saferaces.scheduler.candidates import offers as candidates_module
+from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.fastpath.leftovers import Leftovers
+from nova_saferaces.scheduler.hosts import host_state
+from nova_saferaces.scheduler.hosts import instances
+from nova_saferaces.scheduler.hosts import source as hosts_module
 
 _HOST_MAPPINGS = models.HostMapping.__table__
 _MAPPED = sa.select(_HOST_MAPPINGS.c.host)
@@ -46,8 +46,8 @@ class Draft:
 class News:
     """Journal entries that a snapshot had not counted."""
 
-    entries: list[journal.Entry]
-    of_members: list[journal.Entry]
+    entries: list[claim_journal.Entry]
+    of_members: list[claim_journal.Entry]
 
 
 @dataclasses.dataclass
@@ -99,7 +99,7 @@ class Snapshot:
                 news.of_members = self.members.count_claims(in_flight)
         return news
 
-    def claims_of_others(self) -> list[journal.Entry]:
+    def claims_of_others(self) -> list[claim_journal.Entry]:
         """Claims on these hosts that their compute nodes do not show."""
         if not self.in_flight or not conf.is_on('count_claims_in_flight'):
             return []
@@ -132,21 +132,21 @@ class Snapshot:
         return len(self.hosts) < before
 
     def _of_others(
-        self, entries: Iterable[journal.Entry]
-    ) -> list[journal.Entry]:
+        self, entries: Iterable[claim_journal.Entry]
+    ) -> list[claim_journal.Entry]:
         return [
             entry
             for entry in entries
             if entry.instance_uuid not in self.placing
-            and entry.state != journal.ABANDONED
+            and entry.state != claim_journal.ABANDONED
             and (
-                entry.state != journal.PENDING
+                entry.state != claim_journal.PENDING
                 or entry.writer_is_alive
                 or entry.id in self.candidates.accounted
             )
         ]
 
-    def _unaccounted(self) -> list[journal.Entry]:
+    def _unaccounted(self) -> list[claim_journal.Entry]:
         """Claims that may have reached placement after it answered."""
         if not self.in_flight or not conf.is_on('count_claims_in_flight'):
             return []
@@ -158,7 +158,7 @@ class Snapshot:
         ]
 
     def _working_copies(
-        self, room: candidates_module.Room, claims: list[journal.Entry]
+        self, room: candidates_module.Room, claims: list[claim_journal.Entry]
     ) -> dict[str, Any]:
         on_host = collections.defaultdict(list)
         for entry in claims:
@@ -208,7 +208,7 @@ class Snapshot:
         return hosts
 
     def _instance_source(
-        self, claims: Iterable[journal.Entry]
+        self, claims: Iterable[claim_journal.Entry]
     ) -> host_state.InstanceSource:
         """Each host's instances, with claims added and members put right."""
         members = set(self.members.uuids if self.members else ())

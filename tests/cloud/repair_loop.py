@@ -18,11 +18,11 @@ def main(directory, grace, *config_files):
 
     from nova import context
 
-    from nova_saferaces import causes
-    from nova_saferaces.audit import cloud as clouds
-    from nova_saferaces.audit import journal
-    from nova_saferaces.audit import repair
-    from nova_saferaces.audit import survey
+    from nova_saferaces import error_messages
+    from nova_saferaces.tools.audit import cloud as clouds
+    from nova_saferaces.tools.audit import full_audit
+    from nova_saferaces.tools.audit import repair
+    from nova_saferaces.tools.audit import repair_journal
 
     directory = pathlib.Path(directory)
     for number in range(MOST_PASSES):
@@ -30,11 +30,13 @@ def main(directory, grace, *config_files):
             return
         try:
             cloud = clouds.Cloud(context.get_admin_context(), int(grace))
-            with journal.Writer(str(directory / f'{number}.jsonl')) as log:
-                repair.Repair(cloud, log).run(survey.run(cloud).findings)
+            with repair_journal.Writer(
+                str(directory / f'{number}.jsonl')
+            ) as log:
+                repair.Repair(cloud, log).run(full_audit.run(cloud).findings)
             print('whole', flush=True)
         except Exception as error:
-            print(causes.describe(error), flush=True)
+            print(error_messages.describe(error), flush=True)
         time.sleep(1)
 
 

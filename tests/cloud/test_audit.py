@@ -27,7 +27,7 @@ from lab.faults.checker.excuses import LONGEST_SILENCE
 from lab.faults.history import History
 from lab.faults.injector import Injector
 from lab.trials import stage
-from nova_saferaces.audit import journal
+from nova_saferaces.tools.audit import repair_journal
 from tests.cloud import base
 from tests.cloud import bystanders
 from tests.cloud import programs
@@ -239,7 +239,7 @@ class UnderFaultsTest(AuditTest):
         writes = [
             entry
             for path in journals.glob('*.jsonl')
-            for entry in journal.read(path)
+            for entry in repair_journal.read(path)
         ]
         print(f'{len(history.operations)} operations, {self.passes} passes')
         print('In the loop:', collections.Counter(e['kind'] for e in writes))

@@ -24,10 +24,10 @@ import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import fixture
-from nova_saferaces import releases
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
+from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
-from nova_saferaces.demo import cells
+from nova_saferaces.tools.demo import cells
 from tests.functional import faults
 from tests.functional import interleave
 
@@ -378,7 +378,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         self.assertEqual(expected, self.ledger())
 
     def sweep(self):
-        from nova_saferaces import sweep
+        from nova_saferaces.recovery import sweep
 
         if self.protected:
             sweep.run(nova_context.get_admin_context())

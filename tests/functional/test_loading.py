@@ -19,7 +19,7 @@ from stevedore import extension
 import testtools
 
 from nova_saferaces import conf
-from nova_saferaces import seams
+from nova_saferaces.compat import patch_set
 from nova_saferaces.db import schema
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
@@ -196,13 +196,15 @@ class Starting(LoadingTestCase):
         self.assertIn('MigrationTask.reportclient is missing', message)
 
     def test_a_nova_that_is_too_old_stops_every_service(self):
-        with fixtures.MockPatchObject(seams, 'OLDEST_SUPPORTED', 99):
+        with fixtures.MockPatchObject(patch_set, 'OLDEST_SUPPORTED', 99):
             for binary in self.BINARIES:
                 self.assertIn('older than Nova 99', self.refusal(binary))
 
     def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
         self.assertEqual([], self.logged('is tested up to Nova'))
-        self.useFixture(fixtures.MockPatchObject(seams, 'NEWEST_TESTED', 27))
+        self.useFixture(
+            fixtures.MockPatchObject(patch_set, 'NEWEST_TESTED', 27)
+        )
 
         self.start_scheduler('newer')
 

@@ -19,7 +19,7 @@ from oslo_config import cfg
 import oslo_messaging as messaging
 
 from nova_saferaces import conf
-from nova_saferaces import mirror
+from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import leases
 from tests.functional import base
 from tests.functional import faults
@@ -105,7 +105,9 @@ class Switches(base.Cloud):
 
     def has_serialize_aggregates(self):
         aggregate = self._create_aggregate('locked')
-        with option('saferaces', 'lease_wait', 0), leases.hold(mirror.LEASE):
+        with option('saferaces', 'lease_wait', 0), leases.hold(
+            aggregate_sync.LEASE
+        ):
             response = self.change_aggregate(
                 aggregate, add_host={'host': 'host0'}
             )

@@ -4,8 +4,8 @@ import fixtures
 from nova import objects
 from nova.scheduler import rpcapi
 
-from nova_saferaces import mirror
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
+from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import leases
 from tests.functional import base
 from tests.functional import faults
@@ -119,7 +119,7 @@ class Serialised(AggregateTestCase):
         aggregate = self.make('a')
         path = f'/os-aggregates/{aggregate}'
         self.options(lease_wait=0)
-        with leases.hold(mirror.LEASE):
+        with leases.hold(aggregate_sync.LEASE):
             responses = [
                 self.add(aggregate, 'host0'),
                 self.remove(aggregate, 'host0'),
@@ -141,7 +141,7 @@ class Serialised(AggregateTestCase):
         self.wrap(objects.Aggregate, 'add_host', stall.before)
         stalled = interleave.start(lambda: self.add(first, 'host0'))
         stall.wait_until_reached()
-        interleave.expire_leases(mirror.LEASE)
+        interleave.expire_leases(aggregate_sync.LEASE)
 
         self.assertEqual(200, self.add(second, 'host0').status_code)
         stall.open()
@@ -167,7 +167,7 @@ class Serialised(AggregateTestCase):
     def test_switched_off_takes_no_lease(self):
         self.options(serialize_aggregates=False, lease_wait=0)
         aggregate = self.make('a')
-        with leases.hold(mirror.LEASE):
+        with leases.hold(aggregate_sync.LEASE):
             self.assertEqual(200, self.add(aggregate, 'host0').status_code)
         self.assert_members(['host0'], aggregate)
 
@@ -230,7 +230,9 @@ class Mirror(AggregateTestCase):
         uuid = self.show(aggregate)['uuid']
 
         # As after a refused call on MySQL, which finds the nodes of host0.
-        mirror.copy_membership(self.new_context(), uuid, 'HOST0', ['host0'])
+        aggregate_sync.copy_membership(
+            self.new_context(), uuid, 'HOST0', ['host0']
+        )
 
         self.assert_members(['host0'], aggregate)
 

@@ -2,7 +2,7 @@
 
 from nova.compute import api as compute_api
 
-from nova_saferaces import placement
+from nova_saferaces.cloud import placement
 from tests.functional import base
 from tests.functional import faults
 from tests.functional.api import test_aggregates

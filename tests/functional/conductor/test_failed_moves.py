@@ -17,7 +17,7 @@ from nova.scheduler import rpcapi as scheduler_rpcapi
 from nova.scheduler import utils as scheduler_utils
 import oslo_messaging as messaging
 
-from nova_saferaces import cleanups
+from nova_saferaces.db import cleanups
 from tests.functional import base
 from tests.functional import faults
 from tests.functional.base import HOST
@@ -85,7 +85,7 @@ class MoveTestCase(base.Cloud):
 
     def setUp(self):
         super().setUp()
-        self.stub_out('nova_saferaces.placement._PATIENCE', 0)
+        self.stub_out('nova_saferaces.cloud.placement._PATIENCE', 0)
         for name in (
             'migrate_server',
             'live_migrate_instance',

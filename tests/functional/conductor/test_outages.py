@@ -6,7 +6,7 @@ import threading
 from nova import objects
 from nova.conductor import manager
 
-from nova_saferaces import cleanups
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import leases
 from tests.functional import base
 from tests.functional import db_faults

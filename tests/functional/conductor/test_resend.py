@@ -6,7 +6,7 @@ from nova import objects
 from nova.scheduler import rpcapi
 import oslo_messaging as messaging
 
-from nova_saferaces import presence
+from nova_saferaces.coordination import resend_topic
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -49,7 +49,7 @@ class Builds(TimeoutTestCase):
 
         with self.unless('a lost reply fails the boot'):
             self.assertEqual({'ACTIVE': 3}, self.statuses())
-        self.assertEqual([presence.TOPIC] * 3, self.topics)
+        self.assertEqual([resend_topic.TOPIC] * 3, self.topics)
         self.assert_ledger_matches_servers()
 
     @base.race
@@ -74,7 +74,7 @@ class Builds(TimeoutTestCase):
 
     def test_a_scheduler_that_died_unannounced_is_not_waited_for(self):
         self.use_stock_scheduling()
-        presence.Announcement().renew()
+        resend_topic.Announcement().renew()
         self.tasks.query_client._pinger.timeout = 0.1
         self.time_out(0)
 
@@ -133,7 +133,7 @@ class Builds(TimeoutTestCase):
             self.wire.on(faults.anything, faults.down)
             faults.lose_reply(send)
 
-        self.stub_out('nova_saferaces.placement._PATIENCE', 0)
+        self.stub_out('nova_saferaces.cloud.placement._PATIENCE', 0)
         self.wire.on(faults.is_claim, lose_reply_and_go_down)
         self.assertEqual('ERROR', self.boot()['status'])
         self.wire.heal()
@@ -194,7 +194,7 @@ class LiveServers(TimeoutTestCase):
             self.assertEqual(['error'], self.migrations(self.server))
 
     def test_an_evacuation_during_an_outage_ends_in_error(self):
-        self.stub_out('nova_saferaces.placement._PATIENCE', 0)
+        self.stub_out('nova_saferaces.cloud.placement._PATIENCE', 0)
         self.set_service('host0', forced_down=True)
         self.wire.on(faults.anything, faults.down)
         self.act(self.server, 'evacuate', {})
@@ -260,7 +260,7 @@ class LiveServers(TimeoutTestCase):
             self.wire.on(faults.anything, faults.down)
             faults.down(send)
 
-        self.stub_out('nova_saferaces.placement._PATIENCE', 0)
+        self.stub_out('nova_saferaces.cloud.placement._PATIENCE', 0)
         self.wire.on(faults.is_search, go_down)
         live = {'host': None, 'block_migration': 'auto'}
         self.act(self.server, 'os-migrateLive', live)

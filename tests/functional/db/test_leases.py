@@ -5,8 +5,9 @@ from oslo_config import cfg
 import sqlalchemy as sa
 
 from nova_saferaces import conf
+from nova_saferaces import errors
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
-from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 from nova_saferaces.db import tables
@@ -67,7 +68,7 @@ class Schema(DatabaseTestCase):
         row = ('w', 'i', 'claimed', '', '', 0, 0, facts, '[]')
         engine.change(tables.CLAIMS.insert().values(row))
 
-        (entry,) = journal.of_servers(['i'])
+        (entry,) = claim_journal.of_servers(['i'])
 
         self.assertEqual({'u': {'VCPU': 1}}, entry.facts.claim)
 
@@ -96,7 +97,7 @@ class Leases(DatabaseTestCase):
 
     def test_names_are_independent(self):
         with leases.hold('x'):
-            self.assertRaises(leases.Timeout, self.take, 'x')
+            self.assertRaises(errors.LeaseTimeout, self.take, 'x')
             self.assertTrue(self.take('y'))
 
     def test_few_threads_wait_for_a_stalled_holder(self):
@@ -106,7 +107,7 @@ class Leases(DatabaseTestCase):
         def wait():
             try:
                 return self.take('stalled', wait=600)
-            except leases.Timeout:
+            except errors.LeaseTimeout:
                 turned_away.release()
                 return False
 
@@ -124,7 +125,7 @@ class Leases(DatabaseTestCase):
         self.assertTrue(dead.try_acquire())
 
         self.assertTrue(self.take(wait=60))
-        self.assertRaises(leases.Lost, dead.check)
+        self.assertRaises(errors.LeaseLost, dead.check)
 
     def test_a_live_holder_renews_it(self):
         self.flags(lease_term=0.3, group='saferaces')
@@ -148,7 +149,7 @@ class Leases(DatabaseTestCase):
         self.flags(lease_term=0.2, lease_max_hold=0.5, group='saferaces')
         with leases.hold('x') as slow:
             self.assertTrue(self.take(wait=60))
-            self.assertRaises(leases.Lost, slow.check)
+            self.assertRaises(errors.LeaseLost, slow.check)
 
     def test_a_former_holder_does_not_release_its_successor(self):
         stalled = leases.Lease('x')
@@ -157,7 +158,7 @@ class Leases(DatabaseTestCase):
         with leases.hold('x', wait=0):
             stalled.release()
             self.assertFalse(stalled.renew())
-            self.assertRaises(leases.Timeout, self.take)
+            self.assertRaises(errors.LeaseTimeout, self.take)
 
     def test_a_prefix_is_text_and_not_a_pattern(self):
         with leases.hold('a_b:1', note='n'), leases.hold('axb:1'):

@@ -2,8 +2,8 @@
 
 from nova import objects
 
-from nova_saferaces.claims import allocations
-from nova_saferaces.db import journal
+from nova_saferaces.cloud import allocations
+from nova_saferaces.db import claim_journal
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -39,7 +39,7 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
             self.first_batch = self.ledger()
             waiting = [
                 entry.facts.claim
-                for entry in journal.of_servers(self.uuids)
+                for entry in claim_journal.of_servers(self.uuids)
                 if entry.instance_uuid not in self.first_batch
             ]
             for stranger, claim in zip(self.strangers, waiting):
@@ -123,7 +123,7 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
     def test_one_late_claim_does_not_prove_that_its_batch_landed(self):
         def land_only_the_first(send):
             first = min(
-                journal.of_servers(self.uuids),
+                claim_journal.of_servers(self.uuids),
                 key=lambda entry: entry.facts.node_uuid,
             )
             self.hold(first.instance_uuid, first.facts.claim)

@@ -8,7 +8,7 @@ from nova import objects
 from nova.compute import manager as compute_manager
 from nova.virt import hardware
 
-from nova_saferaces.db import journal
+from nova_saferaces.db import claim_journal
 from tests import functional
 from tests.functional import base
 from tests.functional import faults
@@ -82,7 +82,7 @@ class Weighing(BurstTestCase):
             self.wrap(manager.host_manager, 'get_weighed_hosts', note)
             uuids = base.new_uuids(1)
             self.select(self.spec(), uuids, scheduler=self.schedulers[0])
-            journal.remove(journal.of_servers(uuids))
+            claim_journal.remove(claim_journal.of_servers(uuids))
             return seen['host0']
 
         arrival = interleave.Gate()

@@ -9,12 +9,12 @@ from nova.compute import manager as compute_manager
 from nova.scheduler import manager as stock_manager
 from nova.scheduler import utils as scheduler_utils
 
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
-from nova_saferaces.db import journal
 from nova_saferaces.db import leases
 from nova_saferaces.db.tables import CLAIMS
-from nova_saferaces.scheduler import commit
-from nova_saferaces.scheduler import reserve
+from nova_saferaces.scheduler.phases import commit
+from nova_saferaces.scheduler.phases import decide
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -191,7 +191,7 @@ class WithoutTheLease(GroupTestCase):
         chosen.wait_until_reached()
         self.prefer('host0')
         self.boot(hints=group)
-        self.wrap(journal, 'remove', giving_way.before)
+        self.wrap(claim_journal, 'remove', giving_way.before)
         chosen.open()
         giving_way.wait_until_reached()
 
@@ -202,7 +202,7 @@ class WithoutTheLease(GroupTestCase):
                 giving_way.open()
 
         self.prefer('host1')
-        self.wrap(reserve.Reserver, 'reserve', open_the_gate)
+        self.wrap(decide.Reserver, 'reserve', open_the_gate)
         self.ask_to_boot(hints=group)
 
         self.assertEqual({'host0': 3}, self.servers_by_host())
@@ -217,7 +217,7 @@ class WithoutTheLease(GroupTestCase):
         a_while_ago = CLAIMS.c.created_at - 10000
         engine.change(CLAIMS.update().values(created_at=a_while_ago))
         self.prefer('host1')
-        self.wrap(reserve.Reserver, 'reserve', observed.before)
+        self.wrap(decide.Reserver, 'reserve', observed.before)
         self.ask_to_boot(hints=group)
         observed.wait_until_reached()
 

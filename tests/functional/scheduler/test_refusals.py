@@ -4,7 +4,7 @@ import fixtures
 from nova import context as nova_context
 from nova import objects
 
-from nova_saferaces.claims import servers
+from nova_saferaces.cloud import servers
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave

@@ -2,7 +2,7 @@
 
 import threading
 
-from nova_saferaces import presence
+from nova_saferaces.coordination import resend_topic
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -29,7 +29,7 @@ class Stopping(base.Cloud):
         for each in closed:
             self.assertTrue(each.wait(30), 'a topic is still consumed')
         if self.protected:
-            self.assertEqual(set(), presence.announced())
+            self.assertEqual(set(), resend_topic.announced())
         self.assertFalse(stopping.done())
         gate.open()
         stopping.result(base.DEADLINE)

@@ -13,12 +13,12 @@ from nova.scheduler.filters import compute_filter
 from nova.scheduler.weights import ram
 
 from nova_saferaces.scheduler import host_manager
-from nova_saferaces.scheduler import purity
-from nova_saferaces.scheduler import reuse
+from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.fastpath import reuse
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
-from tests.functional.scheduler import test_host_cache
+from tests.functional.scheduler.fastpath import test_host_cache
 
 
 class SiteFilter(filters.BaseHostFilter):

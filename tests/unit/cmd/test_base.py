@@ -15,10 +15,11 @@ from oslo_db import exception as db_exc
 import sqlalchemy as sa
 import testtools
 
-from nova_saferaces import causes
-from nova_saferaces import seams
+from nova_saferaces import error_messages
+from nova_saferaces import errors
 from nova_saferaces.cmd import base
 from nova_saferaces.cmd import db
+from nova_saferaces.compat import patch_set
 
 PROGRAM = pathlib.Path(sysconfig.get_path('scripts'), 'nova-saferaces')
 CELLS = ['=1+1', ' @a', '-2', -2, 'a,"b"\n', '\x1b[2J', ['x', 'y'], None]
@@ -64,11 +65,11 @@ class OutputTest(testtools.TestCase):
 
     def test_a_nova_that_is_too_old_is_refused(self):
         self.useFixture(
-            fixtures.MockPatchObject(seams, 'OLDEST_SUPPORTED', 99)
+            fixtures.MockPatchObject(patch_set, 'OLDEST_SUPPORTED', 99)
         )
         command = db.Sync(None, None)
 
-        error = self.assertRaises(causes.Failure, command.configure, [])
+        error = self.assertRaises(errors.Failure, command.configure, [])
 
         self.assertIn('older than Nova 99', str(error))
 
@@ -97,7 +98,7 @@ class OutputTest(testtools.TestCase):
     def test_database_errors_name_the_cause_and_no_password(self):
         def line(wrapper, *args):
             error = sa.exc.OperationalError('SELECT 1', (), Exception(*args))
-            return causes.of_database('it', wrapper(error))
+            return error_messages.of_database('it', wrapper(error))
 
         self.assertEqual(
             'it refused access: Denied', line(db_exc.DBError, 1045, 'Denied')

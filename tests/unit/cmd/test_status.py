@@ -8,10 +8,10 @@ import fixtures
 from oslo_config import cfg
 import testtools
 
-from nova_saferaces import roster
-from nova_saferaces.status import broker
-from nova_saferaces.status import near_misses
-from nova_saferaces.status import rights
+from nova_saferaces.coordination import service_registry
+from nova_saferaces.tools.status import broker
+from nova_saferaces.tools.status import ignored_settings
+from nova_saferaces.tools.status import rights
 
 SOURCE = '[DEFAULT]\nconfig_source = saferaces\n'
 SECTION = '[saferaces]\ndriver = saferaces\n'
@@ -30,7 +30,9 @@ class NearMissesTest(testtools.TestCase):
         config(
             [f'--config-file={root}/nova.conf', f'--config-dir={root}/conf d']
         )
-        return near_misses.is_enabled(config), near_misses.find(config)
+        return ignored_settings.is_enabled(config), ignored_settings.find(
+            config
+        )
 
     def test_files_that_work(self):
         for texts in (
@@ -99,7 +101,8 @@ class BrokerTest(testtools.TestCase):
     def test_a_stock_worker_is_found_wherever_its_turn_falls(self):
         for position in range(9):
             answers = [
-                {roster.QUESTION: {'worker': f'w{n}'}} for n in range(8)
+                {service_registry.QUESTION: {'worker': f'w{n}'}}
+                for n in range(8)
             ]
             answers.insert(position, {})
             turns = itertools.cycle(answers)

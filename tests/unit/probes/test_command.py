@@ -10,7 +10,7 @@ import fixtures
 import testtools
 
 from nova_saferaces.cmd import main
-from nova_saferaces.demo import gateway
+from nova_saferaces.tools.demo import gateway
 
 
 class CannotStartTest(testtools.TestCase):

@@ -1,0 +1,180 @@
+"""Nova's placement client, with a deadline on every call.
+
+keystoneauth has no default timeout, and our calls are made under leases.
+Nova's client also turns an outage into an empty answer, which we must be
+able to tell from "no candidates" or "no allocations".
+
+The [placement] options apply as they do to Nova's client, except that a write
+is not sent again while placement may still be working on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+import copy
+import functools
+import os
+import time
+from typing import Any
+import weakref
+
+from keystoneauth1 import exceptions as ks_exc
+from keystoneauth1 import loading
+from keystoneauth1 import session
+from nova.scheduler.client import report
+from oslo_config import cfg
+import requests
+import urllib3
+
+from nova_saferaces import errors
+
+CONF = cfg.CONF
+
+# A read that fails sooner than this is tried again.
+_PATIENCE = 1.5
+_NEVER_CONNECTED = (
+    urllib3.exceptions.NewConnectionError,
+    urllib3.exceptions.ConnectTimeoutError,
+)
+
+_pools: weakref.WeakKeyDictionary[Any, tuple[int, session.Session]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def longest_wait() -> float:
+    """Seconds after which nobody here still waits for an ordinary call."""
+    return max(CONF.saferaces.placement_timeout, CONF.placement.timeout or 0)
+
+
+class Client(report.SchedulerReportClient):
+    def __init__(self, patience: float = 1, reads_back: bool = False) -> None:
+        """Allow `patience` times the configured timeout a call.
+
+        `reads_back` says that the caller looks up what became of a POST that
+        raised PlacementUnavailable. One whose connection broke may then be
+        retried.
+        """
+        timeout = CONF.placement.timeout or CONF.saferaces.placement_timeout
+        try:
+            super().__init__(_adapter(timeout * patience, reads_back))
+        except ks_exc.ClientException as error:
+            raise errors.PlacementUnavailable(str(error)) from error
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        give_up = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                return _checked(super().get, *args, **kwargs)
+            except errors.PlacementUnavailable:
+                if time.monotonic() >= give_up:
+                    raise
+                time.sleep(_PATIENCE / 3)
+
+    def post(self, *args: Any, **kwargs: Any) -> Any:
+        return _checked(super().post, *args, **kwargs)
+
+    def put(self, *args: Any, **kwargs: Any) -> Any:
+        return _checked(super().put, *args, **kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> Any:
+        return _checked(super().delete, *args, **kwargs)
+
+    def read(self, context: Any, url: str) -> Any:
+        """The JSON at `url`, which must exist."""
+        response = self.get(
+            url,
+            version=report.CONSUMER_GENERATION_VERSION,
+            global_request_id=context.global_id,
+        )
+        if response.status_code != 200:
+            raise errors.PlacementUnavailable(
+                f'GET {url}: HTTP {response.status_code}'
+            )
+        return response.json()
+
+
+def _checked(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        response = call(*args, **kwargs)
+    except ks_exc.ClientException as error:
+        raise errors.PlacementUnavailable(str(error)) from error
+    status = response.status_code
+    if status >= 500 or status in (401, 403, 408, 429):
+        raise errors.PlacementUnavailable(f'HTTP {status}')
+    return response
+
+
+def _adapter(timeout: float, reads_back: bool) -> Any:
+    stock = report.report_client_singleton()
+    adapter = copy.copy(stock._client)
+    pid, pool = _pools.get(stock, (None, None))
+    if pool is None or pid != os.getpid():
+        # Workers must not share the connections of the process they forked.
+        pool = loading.load_session_from_conf_options(CONF, 'placement')
+        _pools[stock] = (os.getpid(), pool)
+    # Set on the session, the timeout covers getting a token too.
+    adapter.session = loading.load_session_from_conf_options(
+        CONF,
+        'placement',
+        auth=adapter.session.auth,
+        session=pool.session,
+        timeout=timeout,
+    )
+    adapter.request = functools.partial(_request, adapter.request, reads_back)
+    return adapter
+
+
+def _request(
+    send: Callable[..., requests.Response],
+    reads_back: bool,
+    url: str,
+    method: str,
+    **kwargs: Any,
+) -> requests.Response:
+    if CONF.placement.connect_retries is not None:
+        # Older releases of the SDK would put their own default first.
+        kwargs['connect_retries'] = CONF.placement.connect_retries
+    if method == 'GET':
+        return send(url, method, **kwargs)
+    tries = _WriteTries(may_repeat=reads_back or method != 'POST')
+    response = send(
+        url,
+        method,
+        # keystoneauth enters it around each try, and has no other such hook.
+        rate_semaphore=tries,
+        hooks={'response': tries.note_answer},
+        **kwargs,
+    )
+    is_gone = method == 'DELETE' and response.status_code == 404
+    if tries.may_have_landed and not (response.ok or is_gone):
+        # Placement may be refusing it only because it was made already.
+        raise errors.PlacementUnavailable(f'HTTP {response.status_code}')
+    return response
+
+
+class _WriteTries:
+    """Watches keystoneauth retry one write, and stops it when unsafe."""
+
+    def __init__(self, may_repeat: bool) -> None:
+        self._may_repeat = may_repeat
+        #: Whether a try that failed may have been carried out.
+        self.may_have_landed = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if not isinstance(error, requests.RequestException):
+            return
+        reason = getattr(error.args[0], 'reason', None) if error.args else None
+        if isinstance(reason, _NEVER_CONNECTED):
+            return
+        self.may_have_landed = True
+        if isinstance(error, requests.Timeout) or not self._may_repeat:
+            raise errors.PlacementUnavailable(str(error)) from error
+
+    def note_answer(self, response: requests.Response, **kwargs: Any) -> None:
+        if response.status_code == 504:  # A proxy's timeout.
+            raise errors.PlacementUnavailable('HTTP 504')
+        self.may_have_landed |= response.status_code >= 500

@@ -1,0 +1,1 @@
+"""What services tell each other through the API database and RPC."""

@@ -1,0 +1,167 @@
+"""Keeps placement's copy of aggregate membership equal to Nova's.
+
+The two are written one after the other. A row in `saferaces_mirrors`,
+made before the first write and removed after the second, lets the sweep
+finish a change that a crash or an outage cut short.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+import uuid
+
+from nova import exception
+from nova import objects
+from oslo_log import log as logging
+import sqlalchemy as sa
+
+from nova_saferaces import errors
+from nova_saferaces.cloud import placement
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import cleanups
+from nova_saferaces.db import engine
+from nova_saferaces.db import leases
+from nova_saferaces.db.tables import MIRRORS
+
+LOG = logging.getLogger(__name__)
+
+#: One lease covers all aggregates, since the zone rule spans them.
+LEASE = 'aggregates'
+
+# A write that timed out may still be running in placement, so a sweep that
+# finds all well this soon after the change looks again next time.
+_DOUBT = 120
+
+# A note's id starts with one of these, unless release 0.2 wrote it.
+_JOINS, _LEAVES = '+', '-'
+
+
+def owe(aggregate_uuid: str, host: str, joins: bool = True) -> str:
+    """Note that this membership is about to change; returns the note's id."""
+    note = (_JOINS if joins else _LEAVES) + uuid.uuid4().hex[1:]
+
+    def insert(conn: sa.engine.Connection) -> None:
+        conn.execute(MIRRORS.delete().where(MIRRORS.c.id == note))
+        conn.execute(
+            MIRRORS.insert().values(
+                id=note,
+                aggregate_uuid=aggregate_uuid,
+                host=host,
+                created_at=engine.Now(),
+            )
+        )
+
+    engine.write(insert)
+    return note
+
+
+def forget(note: str) -> None:
+    cleanups.run(
+        f'forget aggregate change {note}',
+        lambda: engine.change(MIRRORS.delete().where(MIRRORS.c.id == note)),
+    )
+
+
+def has(aggregate: objects.Aggregate, host: str) -> bool:
+    # MySQL ignores case, and finds the nodes of host1 under HOST1.
+    return host.lower() in {member.lower() for member in aggregate.hosts}
+
+
+def settle(
+    context: Any,
+    note: str,
+    aggregate_uuid: str,
+    host: str,
+    node_names: Sequence[str] | None = None,
+) -> None:
+    """Finish a change that Nova made, or undo one that it did not make."""
+    is_member = _is_member(context, aggregate_uuid, host)
+    if note.startswith(_JOINS) and not is_member:
+        return
+    if node_names is None:
+        node_names = _node_names(context, host)
+    if note.startswith(_LEAVES) and is_member:
+        # Nova takes only the first node out of placement before it commits.
+        node_names = node_names[:1]
+    copy_membership(context, aggregate_uuid, host, node_names)
+
+
+def copy_membership(
+    context: Any,
+    aggregate_uuid: str,
+    host: str,
+    node_names: Sequence[str] | None = None,
+) -> None:
+    """Make placement agree with Nova on every node of `host`."""
+    if node_names is None:
+        node_names = _node_names(context, host)
+    is_member = _is_member(context, aggregate_uuid, host)
+    client = placement.Client()
+    for node_name in node_names:
+        try:
+            if is_member:
+                client.aggregate_add_host(context, aggregate_uuid, node_name)
+            else:
+                client.aggregate_remove_host(
+                    context, aggregate_uuid, node_name
+                )
+        except exception.ResourceProviderNotFound:
+            LOG.warning('Node %s has no resource provider', node_name)
+
+
+def finish_interrupted(context: Any) -> None:
+    age = (engine.Now() - MIRRORS.c.created_at).label('age')
+    for note in engine.rows(sa.select(MIRRORS, age)):
+        try:
+            _finish(context, note)
+        except (exception.NovaException, errors.CellDown) as error:
+            LOG.warning('Cannot mirror host %s: %r', note.host, error)
+
+
+def _finish(context: Any, note: Any) -> None:
+    # Before the lease, so that a cell that is down holds up nobody else.
+    node_names = _node_names(context, note.host)
+    with leases.hold(LEASE, wait=1) as lease:
+        still_owed = sa.select(MIRRORS.c.id).where(MIRRORS.c.id == note.id)
+        if engine.rows(still_owed):
+            settle(
+                context, note.id, note.aggregate_uuid, note.host, node_names
+            )
+            lease.check()
+            if note.age > engine.milliseconds(_DOUBT):
+                forget(note.id)
+
+
+def _is_member(context: Any, aggregate_uuid: str, host: str) -> bool:
+    try:
+        return has(
+            objects.Aggregate.get_by_uuid(context, aggregate_uuid), host
+        )
+    except exception.AggregateNotFound:
+        return False
+
+
+def _node_names(context: Any, host: str) -> list[str]:
+    try:
+        cells = [objects.HostMapping.get_by_host(context, host).cell_mapping]
+    except exception.HostMappingNotFound:
+        cells = objects.CellMappingList.get_all(context)
+    wanted = {cell.uuid for cell in cells if not cell.is_cell0()}
+    nodes = servers.NODES
+    query = sa.select(nodes.c.hypervisor_hostname, nodes.c.host).where(
+        nodes.c.deleted == 0, nodes.c.host == host
+    )
+    answers = servers.ask_cells(
+        context, lambda _, conn: conn.execute(query).all(), wanted
+    )
+    names = [
+        row.hypervisor_hostname
+        for rows in answers.values()
+        for row in rows
+        # MySQL also ignores accents and trailing spaces.
+        if row.host.lower() == host.lower()
+    ]
+    if not names and wanted - answers.keys():
+        raise errors.CellDown(', '.join(sorted(wanted - answers.keys())))
+    return names

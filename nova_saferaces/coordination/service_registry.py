@@ -1,0 +1,112 @@
+"""How a service makes known that it is protected.
+
+Schedulers and conductors add to their answer to Nova's own ping. That needs
+no API database, and a stock service answers it too, so none is mistaken for
+another. The API serves no RPC: it keeps renewing a row among the leases.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from importlib import metadata
+import json
+import os
+from typing import Any
+import uuid
+
+from nova import baserpc
+from nova.db.api import api as api_db
+from oslo_config import cfg
+import sqlalchemy as sa
+
+from nova_saferaces import conf
+from nova_saferaces import threads
+from nova_saferaces.compat import releases
+from nova_saferaces.db import engine
+from nova_saferaces.db.tables import LEASES
+
+CONF = cfg.CONF
+
+#: The argument of the ping, and the key that a protected service adds.
+QUESTION = 'saferaces'
+API_PREFIX = 'api:'
+#: Seconds between renewals.
+API_BEAT = 10
+
+
+def _introduce(service: str) -> dict[str, Any]:
+    switches = conf.switches_of(service)
+    return {
+        'host': CONF.host,
+        'worker': uuid.uuid4().hex,
+        'version': metadata.version('nova-saferaces'),
+        'on': [name for name in switches if conf.is_on(name)],
+        'off': [name for name in switches if not conf.is_on(name)],
+    }
+
+
+class _ProtectedName(str):
+    """A service's name is all that Nova hands its ping endpoint."""
+
+    introduction: dict[str, Any]
+
+
+class _BaseRPCAPI(baserpc.BaseRPCAPI):
+    def ping(self, context: Any, arg: Any) -> Any:
+        answer = super().ping(context, arg)
+        if arg == QUESTION and isinstance(self.service_name, _ProtectedName):
+            answer[QUESTION] = self.service_name.introduction
+        return answer
+
+
+def answer_pings(manager: Any) -> None:
+    """Call it in each worker, before Nova starts its RPC server."""
+    name = _ProtectedName(manager.service_name)
+    name.introduction = _introduce(name)
+    manager.service_name = name
+    baserpc.BaseRPCAPI = _BaseRPCAPI
+
+
+class ApiAnnouncement:
+    def __init__(self, database: sa.engine.Engine) -> None:
+        self._database = database
+        introduction = _introduce('api')
+        if releases.is_standalone_api():
+            # The standalone API registers under its address, not its host.
+            introduction['listed_as'] = CONF.osapi_compute_listen
+        self._name = API_PREFIX + introduction['worker']
+        self._row = {
+            'name': self._name,
+            'owner': f'{CONF.host[:200]}:{os.getpid()}:',
+            'acquired_at': engine.Now(),
+            'checks': 0,
+            'note': json.dumps(introduction),
+        }
+
+    def renew(self) -> None:
+        expiry = engine.Now() + engine.milliseconds(3 * API_BEAT)
+        ours = LEASES.update().where(LEASES.c.name == self._name)
+        # The next beat tries again, and requests report a database's faults.
+        with contextlib.suppress(Exception), self._database.begin() as conn:
+            if not conn.execute(ours.values(expires_at=expiry)).rowcount:
+                conn.execute(
+                    LEASES.insert().values(expires_at=expiry, **self._row)
+                )
+
+
+def announce_api() -> None:
+    """Keep announcing for as long as the process that loaded Nova lives."""
+    url = api_db.get_engine().url
+    if url.get_backend_name() == 'sqlite':
+        return  # Nova's tests: a second engine would see another database.
+    is_mysql = url.get_backend_name() in ('mysql', 'mariadb')
+    # With no pool, a worker that is forked later inherits nothing in use.
+    announcement = ApiAnnouncement(
+        sa.create_engine(
+            url,
+            poolclass=sa.pool.NullPool,
+            connect_args={'read_timeout': API_BEAT} if is_mysql else {},
+        )
+    )
+    announcement.renew()
+    threads.repeat_natively(announcement.renew, API_BEAT)

@@ -1,0 +1,1 @@
+"""Finishes what crashes and outages left undone."""

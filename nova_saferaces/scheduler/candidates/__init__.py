@@ -1,0 +1,1 @@
+"""Asks placement which providers could take a request."""

@@ -1,0 +1,146 @@
+"""Asks placement which hosts could take a request, and tracks their room."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable, Sequence
+import time
+from typing import Any
+
+from nova import exception
+from nova.scheduler import request_filter
+from nova.scheduler import utils
+from oslo_config import cfg
+
+from nova_saferaces import errors
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import placement
+
+CONF = cfg.CONF
+
+_QUERY_PATIENCE = 4
+
+
+def queries_for(
+    context: Any, spec: Any, host_manager: Any, limit: int | None
+) -> list[Any]:
+    """Apply Nova's request filters to `spec` and build its queries."""
+    try:
+        request_filter.process_reqspec(context, spec)
+    except exception.RequestFilterFailed as error:
+        raise errors.RequestRefused(error.message, error.message) from None
+
+    def build(with_pcpu: bool) -> Any:
+        query = utils.resources_from_request_spec(
+            context, spec, host_manager, enable_pinning_translate=with_pcpu
+        )
+        if limit and query._limit:
+            query._limit = limit
+        return query
+
+    queries = [build(with_pcpu=True)]
+    # Hosts not yet configured for PCPU offer their pinned CPUs as VCPU.
+    no_fallback = CONF.workarounds.disable_fallback_pcpu_query
+    if queries[0].cpu_pinning_requested and not no_fallback:
+        queries.append(build(with_pcpu=False))
+    return queries
+
+
+class Candidates:
+    """Placement's answer, which requests may share and so never change."""
+
+    def __init__(
+        self,
+        context: Any,
+        queries: Sequence[Any],
+        accounted: Collection[tuple[str, str]],
+    ) -> None:
+        self.queries = queries
+        self.asked_at = time.monotonic()
+        #: When placement was last seen to agree on a candidate's providers.
+        self.confirmed_at: dict[frozenset[str], float] = {}
+        #: Journal entries that were over or in placement before it was asked.
+        self.accounted = accounted
+        self.version: str | None = None
+        self.summaries: dict[str, Any] = {}
+        self.by_provider: dict[str, list[Any]] = collections.defaultdict(list)
+        #: The limit that cut the answer short, if one did.
+        self.cut_at: int | None = None
+        self._count = 0
+        client = placement.Client(_QUERY_PATIENCE)
+        for query in queries:
+            # A host that can give PCPU is never claimed as VCPU instead.
+            served = set(self.by_provider)
+            requests, summaries, version = client.get_allocation_candidates(
+                context, query
+            )
+            self.version = self.version or version
+            self.summaries.update(summaries or {})
+            for request in requests or ():
+                for provider in request['allocations'].keys() - served:
+                    self.by_provider[provider].append(request)
+            self._count += len(requests or ())
+            if query._limit and len(requests or ()) >= query._limit:
+                self.cut_at = query._limit
+
+    @property
+    def extent(self) -> str:
+        """Where the search ended, for the log."""
+        if not self.cut_at:
+            why = (
+                'placement gave no more, which its max_allocation_candidates '
+                'may have caused'
+            )
+        elif self.cut_at < CONF.saferaces.max_search_results:
+            why = 'max_placement_results was reached'
+        else:
+            why = 'max_search_results was reached'
+        return f'the search ended after {self._count} candidates: {why}'
+
+    def most_per_host(self, hosts: int, servers: int) -> int:
+        """How many of a host's candidates the filters are to try.
+
+        A widened search is for more hosts. Devices multiply a host's
+        candidates, and Nova's filters work through every one.
+        """
+        usual = CONF.scheduler.max_placement_results
+        budget = 2 * usual * len(self.queries)
+        if (self.queries[0]._limit or 0) <= usual or self._count <= budget:
+            return self._count
+        return int(max(servers, budget // max(hosts, 1)))
+
+
+class Room:
+    """What is left on each provider as a request's choices add up."""
+
+    def __init__(self, candidates: Candidates) -> None:
+        self._summaries = candidates.summaries
+        self._taken: dict[str, collections.Counter[str]] = {}
+
+    def take(self, amounts: allocations.Amounts) -> None:
+        for provider, resources in amounts.items():
+            taken = self._taken.setdefault(provider, collections.Counter())
+            taken.update(resources)
+
+    def is_untouched(self, provider: str) -> bool:
+        return provider not in self._taken
+
+    def first_fit(self, candidates: Iterable[Any]) -> Any:
+        return next(filter(self._fits, candidates), None)
+
+    def sample(self, candidates: Iterable[Any], count: int) -> list[Any]:
+        """Up to `count` that fit, from all over the list."""
+        fitting = list(filter(self._fits, candidates))
+        return fitting[:: max(1, len(fitting) // count)][:count]
+
+    def _fits(self, candidate: Any) -> bool:
+        for provider, allocation in candidate['allocations'].items():
+            taken = self._taken.get(provider)
+            if taken is None:
+                continue
+            inventory = self._summaries[provider]['resources']
+            for name, amount in allocation['resources'].items():
+                free = inventory[name]['capacity'] - inventory[name]['used']
+                if amount > free - taken[name]:
+                    return False
+        return True

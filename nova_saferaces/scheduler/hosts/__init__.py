@@ -1,0 +1,1 @@
+"""Reads host states, and has Nova filter and weigh copies of them."""

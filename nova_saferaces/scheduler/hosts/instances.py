@@ -1,0 +1,131 @@
+"""Each host's instances for one request, read only if something asks."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection, Iterable, Mapping
+import contextlib
+import copy
+import functools
+from typing import Any
+
+from nova import context as nova_context
+from nova import exception
+from nova import objects
+import sqlalchemy as sa
+
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import engine
+
+
+class InstanceLists:
+    def __init__(
+        self,
+        context: Any,
+        cells: Iterable[Any],
+        states: Collection[Any],
+        tracked: Callable[[str], Mapping[str, Any] | None],
+    ) -> None:
+        """`tracked` gives what a compute host last reported, if anything."""
+        self._context = context
+        self._cells = {cell.uuid: cell for cell in cells}
+        self._states = states
+        self._tracked = tracked
+        self._read: dict[Any, tuple[Any, Mapping[str, list[str]]]] = {}
+
+    def __deepcopy__(self, memo: Any) -> InstanceLists:
+        return self  # A filter may copy a HostState, which refers to us.
+
+    @functools.cached_property
+    def _cell_of(self) -> dict[str, str]:
+        return {state.host: state.cell_uuid for state in self._states}
+
+    def of(self, host: str, only: frozenset[str] | None) -> dict[str, Any]:
+        reported = self._tracked(host)
+        if reported is not None:
+            return {
+                uuid: _borrowed(instance)
+                for uuid, instance in reported.items()
+            }
+        cell_uuid = self._cell_of[host]
+        if (cell_uuid, only) not in self._read:
+            self._read[cell_uuid, only] = self._read_cell(cell_uuid, only)
+        cell_context, uuids = self._read[cell_uuid, only]
+        return {
+            uuid: objects.Instance(cell_context, uuid=uuid)
+            for uuid in uuids[host]
+        }
+
+    def _read_cell(
+        self, cell_uuid: str, only: frozenset[str] | None
+    ) -> tuple[Any, dict[str, list[str]]]:
+        table = servers.INSTANCES
+        query = sa.select(table.c.host, table.c.uuid).where(
+            table.c.deleted == 0
+        )
+        hosts = [h for h, cell in self._cell_of.items() if cell == cell_uuid]
+        key = table.c.host if only is None else table.c.uuid
+
+        def read(conn: sa.engine.Connection) -> dict[str, list[str]]:
+            uuids = collections.defaultdict(list)
+            for chunk in engine.chunks(hosts if only is None else only):
+                rows = conn.execute(query.where(key.in_(chunk)))
+                for host, uuid in rows:
+                    uuids[host].append(uuid)
+            return uuids
+
+        cell = self._cells[cell_uuid]
+        with nova_context.target_cell(self._context, cell) as cell_context:
+            return cell_context, servers.in_cell(cell_context, read)
+
+
+def expected(instance_uuid: str) -> Any:
+    """A server that is on its way to a host, and maybe in no cell yet."""
+    context = nova_context.get_admin_context()
+    stub = objects.Instance(context, uuid=instance_uuid)
+    record = functools.lru_cache(None)(
+        lambda: _record_of(context, instance_uuid)
+    )
+    stub.obj_load_attr = lambda name: setattr(
+        stub, name, getattr(record(), name)
+    )
+    return stub
+
+
+def _record_of(context: Any, instance_uuid: str) -> Any:
+    # In this order, since the build request is deleted once it is in a cell.
+    with contextlib.suppress(exception.BuildRequestNotFound):
+        request = objects.BuildRequest.get_by_instance_uuid(
+            context, instance_uuid
+        )
+        return request.instance
+    with contextlib.suppress(exception.InstanceMappingNotFound):
+        cell = objects.InstanceMapping.get_by_instance_uuid(
+            context, instance_uuid
+        ).cell_mapping
+        if cell:
+            with nova_context.target_cell(context, cell) as cell_context:
+                return objects.Instance.get_by_uuid(
+                    cell_context, instance_uuid
+                )
+    raise exception.InstanceNotFound(instance_id=instance_uuid)
+
+
+def _borrowed(instance: Any) -> Any:
+    """A copy to write on. Lazy loads go through the original, which keeps
+    them for later requests as it does in Nova."""
+    twin = object.__new__(type(instance))
+    twin.__dict__ = {
+        name: copy.copy(value) if isinstance(value, (dict, set)) else value
+        for name, value in instance.__dict__.copy().items()
+        # Such as the flavor, which is copied when it is first read.
+        if not isinstance(value, objects.base.NovaObject)
+    }
+    twin.obj_load_attr = lambda name: setattr(
+        twin, name, copy.deepcopy(getattr(instance, name))
+    )
+    twin.obj_attr_is_set = lambda name: (
+        instance.obj_attr_is_set(name)
+        or type(twin).obj_attr_is_set(twin, name)
+    )
+    return twin

@@ -1,0 +1,1 @@
+"""The steps of one scheduling attempt. `driver` runs them in order."""

@@ -1,0 +1,183 @@
+"""Finds what earlier copies of a request have already claimed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable, Sequence
+import dataclasses
+import json
+from typing import Any
+
+from nova import objects
+
+from nova_saferaces import errors
+from nova_saferaces.claims import release
+from nova_saferaces.claims import request as requests
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import claim_journal
+from nova_saferaces.db import engine
+
+
+@dataclasses.dataclass
+class Standing:
+    """Where one server of the request stands."""
+
+    server: servers.Server
+    held: allocations.Allocations
+    #: Providers that are the server's whatever becomes of this request.
+    kept: Sequence[str] = ()
+    #: This request's entry whose claim the server holds, if any.
+    entry: claim_journal.Entry | None = None
+    #: This request's entries whose writes have not been seen to land.
+    doubtful: Sequence[claim_journal.Entry] = ()
+
+    @property
+    def needs_host(self) -> bool:
+        """Not if a stock scheduler has claimed for its build, either."""
+        return not self.entry and bool(self.kept or not self.held.amounts)
+
+
+def recall(
+    request: requests.Request,
+    thorough: bool,
+    landed: Collection[tuple[str, str]],
+) -> list[Standing]:
+    """Raises Refusal if the request is over and this is a late copy.
+
+    Unless `thorough`, a build that is new to the journal is taken to hold
+    nothing. Placement refuses the claim if that is wrong. Nor is it asked
+    about the entries that the caller has seen to have `landed`.
+    """
+    uuids = request.instance_uuids
+    if request.is_move:
+        journalled = claim_journal.of_servers(uuids)
+        found = servers.look_up(request.context, uuids)
+    else:
+        journalled, found = _entries_and_mappings(uuids, uuids)
+    entries = collections.defaultdict(list)
+    for entry in journalled:
+        entries[entry.instance_uuid].append(entry)
+    return [
+        _standing(request, found[uuid], entries[uuid], thorough, landed)
+        for uuid in request.instance_uuids
+    ]
+
+
+def check_still_wanted(request: requests.Request) -> None:
+    """Raise Refusal if the conductor has given the request up."""
+    uuids = request.instance_uuids
+    entries, found = _entries_and_mappings(uuids[:1], uuids)
+    _refuse_if_abandoned(request, entries)
+    if all(server.is_buried for server in found.values()):
+        raise _over('its servers are buried in cell0')
+
+
+def selections_of(entry: claim_journal.Entry) -> list[Any]:
+    return [
+        objects.Selection.obj_from_primitive(primitive)
+        for primitive in json.loads(entry.answer or '[]')
+    ]
+
+
+def _entries_and_mappings(
+    journalled: Sequence[str], mapped: Sequence[str]
+) -> tuple[list[claim_journal.Entry], dict[str, servers.Server]]:
+    return engine.read_together(
+        lambda: (
+            claim_journal.of_servers(journalled),
+            servers.look_up_mappings(mapped),
+        )
+    )
+
+
+def _standing(
+    request: requests.Request,
+    server: servers.Server,
+    entries: Sequence[claim_journal.Entry],
+    thorough: bool,
+    landed: Collection[tuple[str, str]],
+) -> Standing:
+    _refuse_if_abandoned(request, entries)
+    if not server.reachable:
+        raise errors.RequestRefused(
+            f'cell {server.cell_uuid} did not answer',
+            "The server's cell is unavailable.",
+        )
+    ours = [e for e in entries if e.answer and _is_ours(request, server, e)]
+    held = allocations.Allocations()
+    if seen := [entry for entry in ours if entry.id in landed]:
+        held = allocations.Allocations(seen[0].facts.claim)
+    elif thorough or ours or request.is_move or server.cell_uuid:
+        held = allocations.read(request.context, server.uuid)
+    if server.is_buried:
+        raise _over(f'server {server.uuid} is buried in cell0')
+
+    pending = [entry for entry in ours if entry.state == claim_journal.PENDING]
+    for entry in seen or reversed(ours):
+        if held.includes(entry.facts.claim, entry.facts.kept):
+            doubtful = [other for other in pending if other is not entry]
+            return Standing(server, held, entry.facts.kept, entry, doubtful)
+
+    if _is_over(request, server, held, ours):
+        raise _over(f'server {server.uuid} no longer waits for a host')
+    kept: Sequence[str] = ()
+    if request.is_move:
+        kept = release.providers_to_keep(request.context, server, held)
+    return Standing(server, held, kept, doubtful=pending)
+
+
+def _is_ours(
+    request: requests.Request,
+    server: servers.Server,
+    entry: claim_journal.Entry,
+) -> bool:
+    facts = entry.facts
+    if facts.key == request.key:
+        return True
+    if request.is_move and server.tracked and not server.host:
+        return False  # An unshelve has no migration to tell it from the next.
+    # Asked again under another request ID, with no move begun since.
+    return facts.shape == request.shape and (
+        not request.is_move or facts.epoch == server.epoch
+    )
+
+
+def _is_over(
+    request: requests.Request,
+    server: servers.Server,
+    held: allocations.Allocations,
+    ours: Iterable[claim_journal.Entry],
+) -> bool:
+    """Whether a new claim would be one that nobody uses or frees."""
+    if not server.tracked:
+        return any(entry.facts.tracked for entry in ours)
+    if not request.is_move:
+        # A reschedule that has no alternates asks again, from its cell.
+        retry = requests.field(request.spec, 'retry')
+        if (requests.field(retry, 'num_attempts') or 0) > 1:
+            return server.deleted
+        return bool(server.cell_uuid and not held.amounts)
+    answered_and_undone = any(
+        entry.facts.key == request.key and entry.state != claim_journal.PENDING
+        for entry in ours
+    )
+    failed = server.move and server.move.has_failed and not server.task_state
+    return bool(server.deleted or answered_and_undone or failed)
+
+
+def _refuse_if_abandoned(
+    request: requests.Request, entries: Iterable[claim_journal.Entry]
+) -> None:
+    for entry in entries:
+        if (
+            entry.state == claim_journal.ABANDONED
+            and entry.facts.key == request.key
+        ):
+            raise _over('the conductor gave it up')
+
+
+def _over(why: str) -> errors.RequestRefused:
+    return errors.RequestRefused(
+        f'the request is over: {why}', 'The request is no longer current.'
+    )

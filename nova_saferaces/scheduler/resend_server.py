@@ -1,0 +1,81 @@
+"""Serves the topic on which a request cannot reach a stock scheduler."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from nova import rpc
+from nova.objects import base
+from oslo_log import log as logging
+import oslo_messaging as messaging
+
+from nova_saferaces.coordination import resend_topic
+from nova_saferaces.db import outages
+
+LOG = logging.getLogger(__name__)
+
+# A conductor sends its request right after the ping is answered.
+_DRAIN = 1.0
+
+
+class _Selections:
+    def __init__(self, manager: Any) -> None:
+        self.target = manager.target
+        self.select_destinations = manager.select_destinations
+
+
+class _Ping:
+    target = messaging.Target(namespace=resend_topic.NAMESPACE, version='1.0')
+
+    def __init__(self) -> None:
+        self.is_serving = True
+        self.last_answered = -_DRAIN
+
+    def ping(self, context: Any) -> bool:
+        if self.is_serving:
+            self.last_answered = time.monotonic()
+        return self.is_serving
+
+
+class Topic:
+    def __init__(self, manager: Any) -> None:
+        self._ping = _Ping()
+        self._announcement = resend_topic.Announcement()
+        self._server = rpc.get_server(
+            messaging.Target(topic=resend_topic.TOPIC, server=manager.host),
+            [_Selections(manager), self._ping],
+            base.NovaObjectSerializer(),
+        )
+        self._closer = threading.Thread(target=self._drain, daemon=True)
+        self._server.start()
+        self.announce()
+
+    def announce(self) -> None:
+        if not self._ping.is_serving:
+            return
+        try:
+            with outages.not_waiting():
+                self._announcement.renew()
+        except outages.ERRORS as error:
+            # Until the next try succeeds, conductors use Nova's topic.
+            LOG.warning('Cannot announce %s: %s', resend_topic.TOPIC, error)
+
+    def close(self) -> None:
+        """Turn conductors away. It does not wait, so Nova can stop too."""
+        if self._ping.is_serving:
+            self._ping.is_serving = False
+            self._closer.start()
+
+    def wait(self) -> None:
+        """After `close`, until the requests already sent are answered."""
+        self._closer.join()
+
+    def _drain(self) -> None:
+        with outages.not_waiting():
+            self._announcement.withdraw()
+        drained = self._ping.last_answered + _DRAIN
+        time.sleep(max(0, drained - time.monotonic()))
+        self._server.stop()
+        self._server.wait()

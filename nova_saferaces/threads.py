@@ -1,0 +1,109 @@
+"""Work that runs beside its caller, or once for several callers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, MutableMapping
+from concurrent import futures
+import importlib
+import sys
+import threading
+import time
+from types import ModuleType
+from typing import Generic, TypeVar
+import weakref
+
+from nova_saferaces import errors
+
+T = TypeVar('T')
+
+# How long a caller waits to share another's call before it makes its own.
+_SHARING_WAIT = 2
+
+
+def start(work: Callable[[], T]) -> futures.Future[T]:
+    """Run `work` in a thread that, unlike an executor's, cannot keep the
+    process from exiting."""
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Call(Generic[T]):
+    """Starts a call that has no timeout of its own, and gives it one."""
+
+    def __init__(
+        self, seconds: float, work: Callable[..., T], *args: object
+    ) -> None:
+        self._seconds = seconds
+        self._ends = time.monotonic() + seconds
+        self._future = start(lambda: work(*args))
+
+    def result(self) -> T:
+        left = max(0, self._ends - time.monotonic())
+        if not futures.wait([self._future], left).done:
+            raise errors.Failure(f'no answer in {self._seconds:g} seconds')
+        return self._future.result()
+
+
+class SingleFlight(Generic[T]):
+    """Lets callers that want the same thing share one call that reads it."""
+
+    def __init__(self) -> None:
+        self._flights: MutableMapping[Hashable, _Flight[T]] = (
+            weakref.WeakValueDictionary()
+        )
+        self._newest: _Flight[T] | None = None
+
+    def share(
+        self, read: Callable[[], T], since: float, key: Hashable = None
+    ) -> T:
+        """The result of a call of `read` that began after `since`."""
+        flight = self._flights.setdefault(key, _Flight())
+        self._newest = flight  # Kept for the callers that are just behind.
+        last = flight.last
+        if last and last[0] > since:
+            return last[1]
+        if not flight.lock.acquire(timeout=_SHARING_WAIT):
+            return read()
+        try:
+            if not flight.last or flight.last[0] <= since:
+                flight.last = (time.monotonic(), read())
+            return flight.last[1]
+        finally:
+            flight.lock.release()
+
+
+class _Flight(Generic[T]):
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        #: When the newest call began, and what it gave.
+        self.last: tuple[float, T] | None = None
+
+
+def repeat_natively(step: Callable[[], None], pause: float) -> None:
+    """Call `step` until the process ends, in a real thread.
+
+    In an idle WSGI worker nothing runs green threads. `step` must not raise,
+    and must share no lock with the service, so it cannot log.
+    """
+    sleep = _unpatched('time').sleep
+
+    def loop() -> None:
+        while True:
+            sleep(pause)
+            step()
+
+    _unpatched('_thread').start_new_thread(loop, ())
+
+
+def _unpatched(module: str) -> ModuleType:
+    patcher = sys.modules.get('eventlet.patcher')
+    load = patcher.original if patcher else importlib.import_module
+    return load(module)

@@ -1,0 +1,1 @@
+"""What the nova-saferaces command does."""

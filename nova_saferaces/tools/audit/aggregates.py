@@ -1,0 +1,143 @@
+"""Compares Nova's aggregates with placement's."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nova.db.api import models as api_models
+import sqlalchemy as sa
+
+from nova_saferaces.db import engine
+from nova_saferaces.db.tables import MIRRORS
+from nova_saferaces.tools.audit import findings
+from nova_saferaces.tools.audit.cloud import Cloud
+from nova_saferaces.tools.audit.findings import Finding
+from nova_saferaces.tools.audit.topology import Node
+
+_AGGREGATES = api_models.Aggregate.__table__
+_HOSTS = api_models.AggregateHost.__table__
+
+
+class Membership(NamedTuple):
+    aggregate: str
+    name: str
+    node: Node
+    in_nova: bool
+
+
+def differences(cloud: Cloud) -> Iterator[Finding]:
+    """Only Nova's own aggregates, and in them only compute nodes."""
+    nodes_of = collections.defaultdict(set)
+    for node in cloud.topology.live_nodes:
+        if node.uuid in cloud.topology.providers:
+            # As in the scheduler, a host's name is of either case.
+            nodes_of[node.host.lower()].add(node.uuid)
+    known = set().union(*nodes_of.values())
+    names = {
+        row.uuid: row.name
+        for row in engine.rows(
+            sa.select(_AGGREGATES.c.uuid, _AGGREGATES.c.name)
+        )
+    }
+    hosts = sa.select(_HOSTS.c.host).select_from(_HOSTS.join(_AGGREGATES))
+    for uuid in cloud.pace.walk('Checking aggregates', list(names)):
+        in_nova = {
+            node
+            for (host,) in engine.rows(hosts.where(_AGGREGATES.c.uuid == uuid))
+            for node in nodes_of.get(host.lower(), ())
+        }
+        listed = cloud.ledger.providers(f'?member_of={uuid}')
+        in_placement = known & {provider['uuid'] for provider in listed}
+        for odd in in_nova ^ in_placement:
+            node = cloud.topology.nodes[odd]
+            membership = Membership(uuid, names[uuid], node, odd in in_nova)
+            if read_again(cloud, membership):
+                yield _finding(membership)
+            cloud.pace.step()
+
+
+def read_again(
+    cloud: Cloud, membership: Membership
+) -> tuple[set[str], int] | None:
+    """The node's aggregates and generation, if the difference has lasted."""
+    state = cloud.ledger.aggregates_of(membership.node.uuid)
+    if not state or (membership.aggregate in state[0]) == membership.in_nova:
+        return None
+    host = membership.node.host
+    joined = _joining(membership.aggregate, host)
+    if joined is None or bool(joined) != membership.in_nova:
+        return None
+    if any(map(cloud.is_recent, joined)) or _is_owed(cloud, membership):
+        return None
+    return state
+
+
+def is_member(aggregate: str, host: str) -> bool:
+    return bool(_joining(aggregate, host))
+
+
+def _joining(aggregate: str, host: str) -> list | None:
+    """When the host joined, if it did; None if the aggregate is gone."""
+    is_host = sa.and_(
+        _HOSTS.c.aggregate_id == _AGGREGATES.c.id,
+        sa.func.lower(_HOSTS.c.host) == host.lower(),
+    )
+    rows = engine.rows(
+        sa.select(_HOSTS.c.id, _HOSTS.c.created_at)
+        .select_from(_AGGREGATES.outerjoin(_HOSTS, is_host))
+        .where(_AGGREGATES.c.uuid == aggregate)
+    )
+    if not rows:
+        return None
+    return [row.created_at for row in rows if row.id is not None]
+
+
+def _is_owed(cloud: Cloud, membership: Membership) -> bool:
+    """Whether a protected API is changing it, or the sweep is about to."""
+    if not cloud.has_our_tables:
+        return False
+    query = sa.select(MIRRORS.c.id).where(
+        MIRRORS.c.aggregate_uuid == membership.aggregate,
+        MIRRORS.c.host == membership.node.host,
+        MIRRORS.c.created_at > engine.Now() - engine.milliseconds(cloud.grace),
+    )
+    return bool(engine.rows(query))
+
+
+def _finding(membership: Membership) -> Finding:
+    node, name = membership.node, membership.name
+    aggregate = f'aggregate {name} ({membership.aggregate})'
+    if membership.in_nova:
+        kind = findings.ONLY_IN_NOVA
+        problem = (
+            'Placement lacks the node in an aggregate that its host is in'
+        )
+        evidence = (
+            f'Nova has host {node.host} in {aggregate}; placement does not '
+            f'have provider {node.uuid} in it'
+        )
+        remedy = f'Add the provider to {name} in placement'
+    else:
+        kind = findings.ONLY_IN_PLACEMENT
+        problem = (
+            'Placement has the node in an aggregate that its host is not in'
+        )
+        evidence = (
+            f'Placement has provider {node.uuid} in {aggregate}; Nova does '
+            f'not have host {node.host} in it'
+        )
+        remedy = f'Take the provider out of {name} in placement'
+    if node.is_bare_metal:
+        # Operators sort these by hand, since they pass from host to host.
+        remedy += ', unless this bare metal node is as it is on purpose'
+    return Finding(
+        kind,
+        node.name,
+        problem,
+        evidence,
+        remedy,
+        not node.is_bare_metal,
+        membership,
+    )

@@ -1,0 +1,160 @@
+"""The audit that one scheduler at a time runs in the background."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import error_messages
+from nova_saferaces import errors
+from nova_saferaces import metrics
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import leases
+from nova_saferaces.db import schema
+from nova_saferaces.tools.audit import findings
+from nova_saferaces.tools.audit import full_audit
+from nova_saferaces.tools.audit import outcomes
+from nova_saferaces.tools.audit import repair
+from nova_saferaces.tools.audit import repair_journal
+from nova_saferaces.tools.audit.cloud import Cloud
+from nova_saferaces.tools.audit.pace import Pace
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+#: Held during an audit.
+RUNNING = 'audit'
+#: Taken at its end for audit_interval, with the counts as its note.
+RESTING = 'audit-interval'
+
+# Seconds in which a restarted cloud catches up with its own work.
+_WARM_UP = 300
+# Works a fifth of the time.
+_REST = 4
+# Renewed by progress and not by a timer, so a hung audit gives way.
+_TERM = 900
+_RENEW_EVERY = 60
+_RETRY = 300
+_MOST_LOGGED = 20
+
+
+class Auditor:
+    #: How often the scheduler's manager calls `run_if_due`.
+    TICK = 60
+
+    def __init__(self) -> None:
+        self._due: float | None = None
+        self._thread: threading.Thread | None = None
+
+    def run_if_due(self, context: Any) -> None:
+        """Returns at once."""
+        if self._due is None:
+            # Not in __init__: a worker may be forked long after that.
+            self._due = time.monotonic() + _WARM_UP
+        if (
+            CONF.saferaces.periodic_audit == 'off'
+            or time.monotonic() < self._due
+            or (self._thread and self._thread.is_alive())
+        ):
+            return
+        self._thread = threading.Thread(
+            target=self._run, args=(context,), name='audit', daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, context: Any) -> None:
+        try:
+            with servers.in_background():
+                run(context)
+        except Exception as error:
+            LOG.warning('The audit failed: %s', error_messages.describe(error))
+            self._due = time.monotonic() + _RETRY
+
+
+def run(context: Any) -> None:
+    """Audit, unless another worker is at it or lately was."""
+    schema.ensure()
+    lease = leases.Lease(RUNNING, term=_TERM)
+    if _is_resting() or not lease.try_acquire():
+        return
+    try:
+        if not _is_resting():
+            counts = _audit(context, Pace(_Renewal(lease), _REST))
+            metrics.set_findings(counts)
+            interval = CONF.saferaces.audit_interval
+            leases.Lease(RESTING, json.dumps(counts), interval).try_acquire()
+    finally:
+        lease.release()
+
+
+def _is_resting() -> bool:
+    note = leases.live(RESTING).get(RESTING)
+    if note:
+        # So that every scheduler reports the newest audit, whoever ran it.
+        metrics.set_findings(json.loads(note))
+    return bool(note)
+
+
+class _Renewal:
+    def __init__(self, lease: leases.Lease) -> None:
+        self._lease = lease
+        self._last = time.monotonic()
+
+    def __call__(self, progress: str) -> None:
+        if time.monotonic() - self._last >= _RENEW_EVERY:
+            if not self._lease.renew():
+                raise errors.Failure('another scheduler has taken it over')
+            self._last = time.monotonic()
+
+
+def _audit(context: Any, pace: Pace) -> dict[str, int]:
+    """How many findings of each kind are left."""
+    cloud = Cloud(context, CONF.saferaces.audit_grace, pace)
+    report = full_audit.run(cloud)
+    _log(report)
+    # Or a partial audit would look like a clean one.
+    counts = {**report.counts(), 'unreachable-cell': len(report.gaps)}
+    if CONF.saferaces.periodic_audit == 'repair':
+        for each in _repair(cloud, report).outcomes:
+            if each.outcome in (outcomes.DONE, outcomes.NOT_NEEDED):
+                counts[each.kind] -= 1
+            if each.outcome not in (outcomes.MANUAL, outcomes.NOT_TRIED):
+                LOG.warning('Repair of %s %s: %s: %s', *each)
+    return counts
+
+
+def _repair(cloud: Cloud, report: findings.Report) -> outcomes.Tally:
+    def announce(path: str) -> None:
+        LOG.warning('The journal of this repair is %s', path)
+
+    path = os.path.join(CONF.state_path, repair_journal.default_name())
+    with repair_journal.Writer(path, announce) as log:
+        return repair.Repair(cloud, log).run(report.findings)
+
+
+def _log(report: findings.Report) -> None:
+    for gap in report.gaps:
+        LOG.warning('The audit is partial: %s', gap)
+    for found in report.findings[:_MOST_LOGGED]:
+        LOG.warning(
+            'Audit: %s %s: %s (%s). %s',
+            found.kind,
+            found.subject,
+            found.problem,
+            found.evidence,
+            found.remedy,
+        )
+    LOG.log(
+        logging.WARNING if report.findings else logging.INFO,
+        'Audited %d nodes and %d servers; findings: %s',
+        report.nodes,
+        report.servers,
+        ', '.join(f'{n} {kind}' for kind, n in report.counts().items() if n)
+        or 'none',
+    )

@@ -1,0 +1,116 @@
+"""Changes to Nova's own rows that apply only to the state they expect."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+import datetime
+from typing import Any, Dict
+
+from oslo_db import exception as db_exc
+import sqlalchemy as sa
+
+from nova_saferaces import errors
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import engine
+from nova_saferaces.tools.audit import records
+from nova_saferaces.tools.audit.cloud import Cloud
+
+#: In place of a cell's UUID.
+API = 'api'
+
+_TABLES = {
+    table.name: table
+    for table in (
+        servers.INSTANCES,
+        servers.MIGRATIONS,
+        records.BUILD_REQUESTS,
+        records.MAPPINGS,
+    )
+}
+
+Values = Dict[str, Any]
+
+
+def change(
+    table: sa.Table, key: Values, before: Values | None, after: Values | None
+) -> Values:
+    """As it stands in the journal. None is a row that does not exist."""
+    return {'table': table.name, 'key': key, 'before': before, 'after': after}
+
+
+def reverse(changes: Sequence[Values]) -> list[Values]:
+    return [
+        {**each, 'before': each['after'], 'after': each['before']}
+        for each in reversed(changes)
+    ]
+
+
+def as_values(row: Any) -> Values:
+    return {
+        name: v.isoformat() if isinstance(v, datetime.datetime) else v
+        for name, v in row._mapping.items()
+    }
+
+
+def write(cloud: Cloud, database: str, changes: Sequence[Values]) -> None:
+    """Make all the changes, or none and raise Changed."""
+
+    def work(conn: sa.engine.Connection) -> None:
+        for each in changes:
+            if conn.execute(_statement(each)).rowcount != 1:
+                raise errors.ConcurrentChange()
+
+    try:
+        if database == API:
+            engine.write(work)
+        else:
+            cloud.cells.write(database, work)
+    except db_exc.DBDuplicateEntry:
+        raise errors.ConcurrentChange() from None
+
+
+def are_made(cloud: Cloud, database: str, changes: Sequence[Values]) -> bool:
+    for each in changes:
+        table = _table(each)
+        # A whole row is known by its key.
+        values = each['after'] if each['before'] and each['after'] else {}
+        query = sa.select(table.c.id).where(
+            *_matching(table, {**each['key'], **values})
+        )
+        found = (
+            engine.rows(query)
+            if database == API
+            else cloud.cells.rows(query, [database])
+        )
+        if bool(found) != (each['after'] is not None):
+            return False
+    return True
+
+
+def _statement(each: Values) -> Any:
+    table, before, after = _table(each), each['before'], each['after']
+    if after is None:
+        return table.delete().where(*_matching(table, each['key']))
+    if before is None:
+        return table.insert().values(_typed(table, after))
+    expected = _matching(table, {**each['key'], **before})
+    return table.update().where(*expected).values(_typed(table, after))
+
+
+def _table(each: Values) -> sa.Table:
+    if each['table'] not in _TABLES or not each['key']:
+        raise errors.Failure(f'repair makes no such change to {each["table"]}')
+    return _TABLES[each['table']]
+
+
+def _matching(table: sa.Table, values: Values) -> list[Any]:
+    return [table.c[name] == value for name, value in values.items()]
+
+
+def _typed(table: sa.Table, values: Values) -> Values:
+    return {
+        name: datetime.datetime.fromisoformat(value)
+        if value and isinstance(table.c[name].type, sa.DateTime)
+        else value
+        for name, value in values.items()
+    }

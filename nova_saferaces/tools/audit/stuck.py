@@ -1,0 +1,190 @@
+"""Ends an operation that the operator says nobody is working on.
+
+No database can prove that: its next step may be waiting in a queue, or be a
+disk copy that takes hours. So this is done only to servers that are named.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nova import exception
+from nova import objects
+from nova import servicegroup
+from nova.compute import utils as compute_utils
+import sqlalchemy as sa
+
+from nova_saferaces import errors
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.cloud.servers import CELL0
+from nova_saferaces.db import engine
+from nova_saferaces.tools.audit import outcomes
+from nova_saferaces.tools.audit import records
+from nova_saferaces.tools.audit import repair_journal
+from nova_saferaces.tools.audit import rows
+from nova_saferaces.tools.audit.cloud import Cloud
+from nova_saferaces.tools.audit.findings import Finding
+
+# Until these are over, no host has touched the guest.
+_EARLY_TASKS = ('migrating', 'rebuilding', 'resize_prep', 'unshelving')
+_EARLY_STATUSES = ('accepted', 'queued', 'preparing')
+_WHY = 'An operator gave up on this build, which was stuck in scheduling.'
+
+
+def give_up(
+    cloud: Cloud, finding: Finding, log: repair_journal.Writer
+) -> None:
+    record = finding.basis.record
+    if record.has_twin:
+        raise errors.WriteRefused(finding.remedy)
+    if record.live and record.live.vm_state == 'building':
+        held = finding.basis.holdings[record.uuid].amounts
+        _refuse_if_a_host_is_away(cloud, record.live.cell, held)
+    entry = {'kind': finding.kind, 'subject': record.uuid}
+    situation, cell = record.situation, record.row and record.row.cell
+
+    def write(database: str, changes: list[rows.Values]) -> None:
+        about = {'situation': situation, 'database': database, 'rows': changes}
+        if changes:
+            with log.before(
+                {**entry, 'change': 'rows', **about}, outcomes.NOT_WRITTEN
+            ):
+                rows.write(cloud, database, changes)
+
+    if record.row:
+        if record.live:
+            write(cell, _endings(record.uuid, record.live))
+        write(rows.API, _handing_to(cloud, cell, record))
+        return
+    if not record.has_mapping or record.cell:
+        raise errors.WriteRefused(
+            'Only a stale build request is left; delete the server'
+        )
+    changes = _handing_to(cloud, CELL0, record)
+    with log.before({**entry, 'change': 'burial'}, outcomes.NOT_WRITTEN):
+        _copy_to_cell0(cloud, record.uuid)
+    situation = cloud.records.read_one(record.uuid).situation
+    try:
+        write(rows.API, changes)
+    except errors.ConcurrentChange:
+        remove_copy(cloud, record.uuid)
+        raise
+
+
+def remove_copy(cloud: Cloud, uuid: str) -> None:
+    """Erase the record in cell0 of a server that is not mapped there."""
+    context = cloud.cells.context_of(CELL0)
+    objects.Instance.get_by_uuid(context, uuid).destroy(hard_delete=True)
+
+
+def _refuse_if_a_host_is_away(
+    cloud: Cloud, cell: str, held: allocations.Amounts
+) -> None:
+    """A host builds what waits in its queue, even for a server in ERROR."""
+    context = cloud.cells.context_of(cell)
+    for provider in held:
+        node = cloud.topology.nodes.get(provider)
+        if not node or node.is_deleted:
+            continue
+        try:
+            service = objects.Service.get_by_compute_host(context, node.host)
+        except exception.NotFound:
+            continue
+        if not servicegroup.API().service_is_up(service):
+            raise errors.WriteRefused(
+                f'{node.host} is down, and may build it when it comes back; '
+                f'start that host, or delete the server'
+            )
+
+
+def _endings(uuid: str, row: records.Row) -> list[rows.Values]:
+    moves = row.open_moves
+    before = {'vm_state': row.vm_state, 'task_state': row.task_state}
+    after = {
+        'vm_state': row.vm_state if _is_intact(row) else 'error',
+        'task_state': None,
+    }
+    key = {'uuid': uuid, 'deleted': 0, 'host': row.host}
+    changes = [rows.change(servers.INSTANCES, key, before, after)]
+    for move in moves:
+        # An evacuation that is `done` has its source destroy the old copy.
+        arrived = move.kind == 'evacuation' and move.source != row.host
+        changes.append(
+            rows.change(
+                servers.MIGRATIONS,
+                {'id': move.id},
+                {'status': move.status},
+                {'status': 'done' if arrived else 'error'},
+            )
+        )
+    return changes
+
+
+def _is_intact(row: records.Row) -> bool:
+    """Whether its vm_state is still the truth."""
+    if row.vm_state in records.UNSETTLED:
+        return False
+    if row.task_state is None or row.vm_state == 'shelved' or not row.host:
+        return True
+    if row.task_state == 'rebuilding' and not row.open_moves:
+        return False  # In place, that begins by destroying the guest.
+    return row.task_state in _EARLY_TASKS and all(
+        move.status in _EARLY_STATUSES or row.task_state == 'resize_prep'
+        for move in row.open_moves
+    )
+
+
+def _handing_to(
+    cloud: Cloud, cell: str, record: records.Record
+) -> list[rows.Values]:
+    """A conductor that finds no build request builds nothing."""
+    key = {'instance_uuid': record.uuid}
+    requests = records.BUILD_REQUESTS
+    query = sa.select(requests).where(requests.c.instance_uuid == record.uuid)
+    changes = [
+        rows.change(requests, key, rows.as_values(row), None)
+        for row in engine.rows(query)
+    ]
+    if record.has_build_request and not changes:
+        raise errors.ConcurrentChange()
+    if record.has_mapping and not record.cell:
+        cell_id = cloud.cells.mappings[cell].id
+        changes.append(
+            rows.change(
+                records.MAPPINGS, key, {'cell_id': None}, {'cell_id': cell_id}
+            )
+        )
+    return changes
+
+
+def _copy_to_cell0(cloud: Cloud, uuid: str) -> None:
+    try:
+        request = objects.BuildRequest.get_by_instance_uuid(
+            cloud.context, uuid
+        )
+    except exception.BuildRequestNotFound:
+        raise errors.ConcurrentChange() from None
+    context = cloud.cells.context_of(CELL0)
+    instance = request.get_new_instance(context)
+    instance.vm_state, instance.task_state = 'error', None
+    instance.create()
+    # Deleting the server detaches its volumes by these.
+    for mapping in request.block_device_mappings or ():
+        _copy_of(context, mapping, uuid).create()
+    if request.tags:
+        objects.TagList.create(context, uuid, [t.tag for t in request.tags])
+    compute_utils.add_instance_fault_from_exc(
+        context, instance, exception.NoValidHost(reason=_WHY)
+    )
+
+
+def _copy_of(context: Any, mapping: Any, uuid: str) -> Any:
+    values = {
+        name: getattr(mapping, name)
+        for name in mapping.fields
+        if name in mapping and name not in ('id', 'instance')
+    }
+    return objects.BlockDeviceMapping(
+        context, **{**values, 'instance_uuid': uuid}
+    )

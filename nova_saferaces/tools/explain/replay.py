@@ -1,0 +1,161 @@
+"""Takes a request through the scheduler's own steps, short of claiming."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from nova import exception
+from nova.scheduler import weights
+from oslo_config import cfg
+
+from nova_saferaces import conf
+from nova_saferaces import errors
+from nova_saferaces import startup
+from nova_saferaces.claims import groups
+from nova_saferaces.claims import request as requests
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.db import schema
+from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.scheduler.phases import existing_claims
+from nova_saferaces.scheduler.phases import observe
+from nova_saferaces.tools.explain import filter_steps
+from nova_saferaces.tools.status import ignored_settings
+
+CONF = cfg.CONF
+
+REQUEST = 'request'
+PLACEMENT = 'placement'
+# Without these the scheduler searches as stock does, and reads none of our
+# tables.
+_NOT_IN_STOCK = ('idempotent_claims', 'verify_aggregates')
+_NOT_NAMED = 'the request names another host, or excludes this one'
+
+
+class Replay:
+    def __init__(
+        self,
+        context: Any,
+        spec: Any,
+        silent_cells: Collection[str],
+        watched: Collection[str],
+    ) -> None:
+        """`watched` are the nodes whose filters' remarks are wanted."""
+        self.steps: list[filter_steps.Step] = []
+        self.candidates: Any = None
+        #: Nova's WeighedHosts that have room, best first.
+        self.ranked: list[Any] = []
+        #: Each weigher's share of the weight, by node UUID.
+        self.shares: dict[str, dict[str, float]] = {}
+        self._watched = watched
+
+        if not ignored_settings.is_enabled(CONF) or schema.version() is None:
+            for switch in _NOT_IN_STOCK:
+                CONF.set_override(switch, False, group='saferaces')
+        self._hosts = startup.scheduler_classes()[1]()
+        # No compute host reports to us.
+        self._hosts.track_instance_changes = False
+        self._hosts.start()
+        attempt = attempts.Attempt(
+            requests.Request(context, spec, [spec.instance_uuid]),
+            alternates=0,
+            is_dry_run=True,
+        )
+        with self._hosts.current_view():
+            self._hosts.enabled_cells = [
+                cell
+                for cell in self._hosts.enabled_cells
+                if cell.uuid not in silent_cells
+            ]
+            self._run(attempt)
+            while not self.ranked and self._widens(attempt):
+                self._run(attempt)
+
+    def _widens(self, attempt: attempts.Attempt) -> bool:
+        return bool(self.candidates and attempt.widen(self.candidates.cut_at))
+
+    def _run(self, attempt: attempts.Attempt) -> None:
+        self.steps = []
+        try:
+            snapshot = self._observe(attempt)
+        except (errors.RequestRefused, exception.NoValidHost) as refusal:
+            self._step(REQUEST, set(), str(refusal))
+            return
+        self.candidates = snapshot.candidates
+        self._step(PLACEMENT, set(snapshot.candidates.by_provider), '')
+        self._step(
+            'cells',
+            set(snapshot.hosts),
+            'its cell is disabled, or it has no compute service',
+        )
+        if conf.is_on('exhaustive_search'):
+            snapshot.drop_unmapped([h.host for h in snapshot.hosts.values()])
+            self._step(
+                'host mappings',
+                set(snapshot.hosts),
+                'it is not mapped to its cell; run "nova-manage cell_v2 '
+                'discover_hosts"',
+            )
+        draft = snapshot.draft()
+        if snapshot.in_flight:
+            self._step(
+                'claims in flight',
+                filter_steps.uuids(draft.hosts),
+                'claims that are on their way take its room',
+            )
+        self._weigh(self._filter(draft), draft)
+
+    def _observe(self, attempt: attempts.Attempt) -> Any:
+        request = attempt.request
+        (uuid,) = request.instance_uuids
+        standing = existing_claims.Standing(
+            servers.Server(uuid), allocations.Allocations()
+        )
+        observer = observe.Observer(self._hosts)
+        snapshot = observer.observe(attempt, {uuid: standing})
+        group = requests.field(request.spec, 'instance_group')
+        if group and not snapshot.members:
+            # With check_groups off, the conductor would look them up.
+            snapshot.members = groups.Members(request.context, group, [uuid])
+        return snapshot
+
+    def _filter(self, draft: Any) -> list[Any]:
+        handler = filter_steps.FilterHandler(self._watched)
+        self._hosts.filter_handler = handler
+        passed = list(
+            self._hosts.get_filtered_hosts(draft.hosts, draft.spec) or ()
+        )
+        if handler.given is None:
+            self._step('forced host', filter_steps.uuids(passed), _NOT_NAMED)
+        elif handler.given != filter_steps.uuids(draft.hosts):
+            self._step('requested host', handler.given, _NOT_NAMED)
+        self.steps += handler.steps
+        return passed
+
+    def _weigh(self, hosts: list[Any], draft: Any) -> None:
+        if not hosts:
+            return
+        self._hosts.weight_handler = handler = weights.HostWeightHandler()
+        self.ranked = [
+            weighed
+            for weighed in self._hosts.get_weighed_hosts(hosts, draft.spec)
+            if draft.room.first_fit(weighed.obj.allocation_candidates)
+        ]
+        if len(self.ranked) < len(hosts):
+            self._step(
+                'room',
+                filter_steps.uuids(weighed.obj for weighed in self.ranked),
+                'none of the candidates that the filters left it has room',
+            )
+        self.shares = {host.uuid: {} for host in hosts}
+        for weigher in self._hosts.weighers:
+            for each in handler.get_weighed_objects(
+                [weigher], hosts, draft.spec
+            ):
+                if each.weight:
+                    shares = self.shares[each.obj.uuid]
+                    shares[type(weigher).__name__] = round(each.weight, 3)
+
+    def _step(self, name: str, left: set[str], reason: str) -> None:
+        self.steps.append(filter_steps.Step(name, left, reason))

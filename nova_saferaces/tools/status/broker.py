@@ -1,0 +1,76 @@
+"""Asks the workers behind a host name whether they are protected."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from nova import context as nova_context
+from nova import rpc
+import oslo_messaging as messaging
+
+from nova_saferaces import error_messages
+from nova_saferaces import errors
+from nova_saferaces import threads
+from nova_saferaces.coordination import service_registry
+
+# Someone else's calls may take every other turn.
+_FEWEST_PINGS = 12
+_MOST_PINGS = 512
+
+
+class Broker:
+    def __init__(self, url: str | None, timeout: float) -> None:
+        """Starts to connect. With no `url`, to the one in nova.conf."""
+        self._timeout = timeout
+        self._connecting = threads.Call(timeout, self._connect, url)
+
+    def check(self, name: str) -> None:
+        try:
+            self._connecting.result()
+        except Exception as error:
+            raise errors.Failure(
+                error_messages.of_broker(name, error)
+            ) from error
+
+    def ask(self, topic: str, host: str) -> list[Any]:
+        """Each protected worker's introduction, and None for a stock one."""
+        client = self._connecting.result().prepare(topic=topic, server=host)
+        context = nova_context.get_admin_context()
+        workers: dict[str | None, Any] = {}
+        turns: collections.Counter[str | None] = collections.Counter()
+        # Workers take turns at their host's queue, and so do two services
+        # that share a host name. So ask until all have come round thrice.
+        for sent in range(1, _MOST_PINGS):
+            try:
+                answer = client.call(
+                    context, 'ping', arg=service_registry.QUESTION
+                )
+            except messaging.MessagingTimeout:
+                if workers:
+                    raise errors.Failure(
+                        'one of its workers did not answer'
+                    ) from None
+                break
+            introduction = answer.get(service_registry.QUESTION)
+            worker = introduction and introduction['worker']
+            workers[worker] = introduction
+            turns[worker] += 1
+            is_done = sent >= _FEWEST_PINGS and min(turns.values()) > 2
+            if worker is None or is_done:
+                break
+        return list(workers.values())
+
+    def _connect(self, url: str | None) -> Any:
+        client = messaging.get_rpc_client(
+            rpc.create_transport(rpc.get_transport_url(url)),
+            messaging.Target(namespace='baseapi', version='1.0'),
+            serializer=rpc.RequestContextSerializer(None),
+            timeout=self._timeout,
+            retry=0,
+        )
+        # To nobody. Unlike a call, a cast gives up and says why.
+        client.prepare(topic='saferaces_status').cast(
+            nova_context.get_admin_context(), 'ping', arg=None
+        )
+        return client

@@ -1,0 +1,237 @@
+"""Every API, conductor and scheduler service, and whether it is protected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+from nova import servicegroup
+from nova.db.main import models
+from oslo_config import cfg
+import sqlalchemy as sa
+
+from nova_saferaces import error_messages
+from nova_saferaces import threads
+from nova_saferaces.cloud import servers
+from nova_saferaces.tools.status import broker
+from nova_saferaces.tools.status import leases
+from nova_saferaces.tools.status import report
+
+CONF = cfg.CONF
+
+_SERVICES = models.Service.__table__
+_KINDS = {
+    'nova-osapi_compute': 'api',
+    'nova-conductor': 'conductor',
+    'nova-scheduler': 'scheduler',
+}
+_ONLY_FOR_SPEED = {'cache_hosts'}
+# How many timeouts a round of pings may take in all.
+_ROUND = 4
+
+
+@dataclasses.dataclass
+class _Service:
+    kind: str
+    host: str
+    uuid: str | None = None
+    cell: Any = None
+    is_up: bool = True
+
+
+class Census:
+    def __init__(
+        self,
+        main: broker.Broker,
+        has_tables: bool,
+        timeout: float,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._main = main
+        self._timeout = timeout
+        self._progress = progress
+        self._watch = leases.ApiWatch() if has_tables else None
+        self._brokers: dict[str, broker.Broker] = {}
+
+    def rows(self) -> list[report.Row]:
+        found, silent_cells = self._read_cells()
+        pinged = [service for service in found if service.kind != 'api']
+        control_hosts = {
+            s.host
+            for s in pinged
+            if s.kind == 'conductor' and s.cell.is_cell0()
+        }
+        pings = [self._ping(service, control_hosts) for service in pinged]
+        self._progress(f'Asking {len(pinged)} services.')
+        rows = [_pinged_row(*pair) for pair in zip(pinged, pings)]
+        rows += self._api_rows([s for s in found if s.kind == 'api'])
+        rows.sort(key=lambda r: (r.kind, r.name, r.cell or '', r.host or ''))
+        return [*rows, *(silent_cells or _missing(rows))]
+
+    def _read_cells(self) -> tuple[list[_Service], list[report.Row]]:
+        context = nova_context.get_admin_context()
+        calls = [
+            (cell, threads.Call(self._timeout, _services_in, context, cell))
+            for cell in objects.CellMappingList.get_all(context)
+        ]
+        found, silent = [], []
+        for cell, call in calls:
+            try:
+                found += call.result()
+            except Exception as error:
+                name = _name_of(cell)
+                cause = error_messages.of_database(
+                    f'the database of {name}', error
+                )
+                silent.append(
+                    report.Row('cell', name, cell=name, detail=cause)
+                )
+        return found, silent
+
+    def _ping(
+        self, service: _Service, control_hosts: set[str]
+    ) -> list[threads.Call[list[Any]]]:
+        """Ask only where no other service can answer to the same name."""
+        cell = service.cell
+        routes = [(self._main, 'the message broker')]
+        if service.kind == 'conductor' and not cell.is_cell0():
+            url = cell.transport_url
+            if url not in self._brokers:
+                self._brokers[url] = broker.Broker(url, self._timeout)
+            if service.host in control_hosts or not _is_own_database(cell):
+                routes = []
+            name = f'the message broker of {_name_of(cell)}'
+            if not routes or url != CONF.transport_url:
+                routes.append((self._brokers[url], name))
+
+        def ask(route: broker.Broker, name: str) -> list[Any]:
+            route.check(name)
+            return route.ask(service.kind, service.host)
+
+        seconds = _ROUND * self._timeout
+        return [threads.Call(seconds, ask, *route) for route in routes]
+
+    def _api_rows(self, listed: Sequence[_Service]) -> list[report.Row]:
+        announced = self._watch.by_host(self._progress) if self._watch else {}
+        # It is announced even if the cell that lists it is unreachable.
+        by_host = {
+            host: _Service('api', workers[0]['host'])
+            for host, workers in announced.items()
+            if workers
+        }
+        by_host.update((service.host.lower(), service) for service in listed)
+        addresses = {
+            worker.get('listed_as')
+            for workers in announced.values()
+            for worker in workers
+        }
+        rows = []
+        for host, service in by_host.items():
+            if host in addresses and not announced.get(host):
+                detail = (
+                    f'every standalone nova-api that listens on {host} has '
+                    f'the same record, so a stock one would not be seen'
+                )
+                rows.append(report.check('api', report.WARNING, detail))
+            elif announced.get(host):
+                rows.append(_answered_row(service, announced[host]))
+            else:
+                detail = f'stock, or not running; service {service.uuid}'
+                rows.append(_row(service, report.UNPROTECTED, detail))
+        return rows
+
+
+def _missing(rows: Sequence[report.Row]) -> Iterator[report.Row]:
+    """One service may be down, but not all that do its job."""
+    listed = {(row.name, row.cell) for row in rows}
+    alive = {(r.name, r.cell) for r in rows if r.state != report.DOWN}
+    for kind in ('conductor', 'scheduler'):
+        if all(name != kind for name, _ in alive):
+            yield report.check('services', report.PROBLEM, f'no {kind} runs')
+    for name, cell in sorted(listed - alive):
+        if name == 'conductor' and cell != 'cell0':
+            detail = f'no conductor of {cell} runs'
+            yield report.check('services', report.PROBLEM, detail)
+
+
+def _services_in(context: Any, cell: Any) -> list[_Service]:
+    query = sa.select(_SERVICES).where(
+        _SERVICES.c.deleted == 0, _SERVICES.c.binary.in_(_KINDS)
+    )
+    with nova_context.target_cell(context, cell) as cell_context:
+        rows = servers.in_cell(
+            cell_context, lambda conn: conn.execute(query).fetchall()
+        )
+    liveness = servicegroup.API()
+    return [
+        _Service(
+            _KINDS[row.binary],
+            row.host,
+            row.uuid,
+            cell,
+            liveness.service_is_up(dict(row._mapping)),
+        )
+        for row in rows
+    ]
+
+
+def _is_own_database(cell: Any) -> bool:
+    """Whether the services that read this nova.conf register in the cell."""
+
+    def address(url: str) -> tuple[Any, ...]:
+        parsed = sa.engine.make_url(url)
+        return parsed.host, parsed.port, parsed.database
+
+    try:
+        return address(CONF.database.connection) == address(
+            cell.database_connection
+        )
+    except (sa.exc.ArgumentError, ValueError):
+        return False
+
+
+def _name_of(cell: Any) -> str:
+    return cell.name or cell.uuid
+
+
+def _pinged_row(
+    service: _Service, pings: Sequence[threads.Call[list[Any]]]
+) -> report.Row:
+    answers, failure = [], None
+    for ping in pings:
+        try:
+            answers += ping.result()
+        except Exception as error:
+            failure = error_messages.describe(error)
+    if None in answers or (answers and not failure):
+        return _answered_row(service, answers)
+    if failure or service.is_up:
+        return _row(service, report.UNKNOWN, failure or 'it did not answer')
+    detail = f'no heartbeat and no answer; service {service.uuid}'
+    return _row(service, report.DOWN, detail)
+
+
+def _answered_row(service: _Service, answers: Sequence[Any]) -> report.Row:
+    if None in answers:
+        detail = 'stock'
+        if any(answers):
+            detail = 'a stock and a protected service share this host name'
+        return _row(service, report.UNPROTECTED, detail)
+    off = sorted({name for answer in answers for name in answer['off']})
+    on = sorted(set.intersection(*(set(a['on']) for a in answers)))
+    state = report.PROTECTED
+    if set(off) - _ONLY_FOR_SPEED:
+        state = report.REDUCED if on else report.UNPROTECTED
+    row = _row(service, state, f'off: {", ".join(off)}' if off else None)
+    versions = sorted({answer['version'] for answer in answers})
+    return row._replace(version=', '.join(versions), protections=on)
+
+
+def _row(service: _Service, state: str, detail: str | None) -> report.Row:
+    cell = service.cell and _name_of(service.cell)
+    return report.Row(
+        'service', service.kind, service.host, cell, state, detail=detail
+    )

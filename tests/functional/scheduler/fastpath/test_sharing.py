@@ -1,0 +1,218 @@
+"""What one request hands to the next changes no answer."""
+
+import functools
+import json
+import threading
+import time
+
+import fixtures
+from nova import objects
+from nova.scheduler import request_filter
+from nova.virt import hardware
+
+from nova_saferaces.claims import inflight
+from nova_saferaces.scheduler import sharing
+from nova_saferaces.scheduler.fastpath import host_cache
+from nova_saferaces.scheduler.fastpath import reuse
+from nova_saferaces.scheduler.phases import observe
+from tests.functional import base
+from tests.functional import faults
+from tests.functional import interleave
+from tests.functional.scheduler import synthetic
+
+
+def numa_node():
+    cell = objects.NUMACell(
+        id=0,
+        cpuset=set(range(10)),
+        pcpuset=set(),
+        memory=8192,
+        cpu_usage=0,
+        memory_usage=0,
+        pinned_cpus=set(),
+        siblings=[{cpu} for cpu in range(10)],
+        mempages=[],
+    )
+    return json.dumps(objects.NUMATopology(cells=[cell]).obj_to_primitive())
+
+
+class Sharing(synthetic.Cloud):
+    """Of hosts a to c, an earlier one has more memory and weighs better."""
+
+    EXTRA_FILTERS = ('NUMATopologyFilter', 'DifferentHostFilter')
+
+    def setUp(self):
+        super().setUp()
+        for number, host in enumerate('abc'):
+            self.add_host(
+                host, free_ram_mb=8000 - number, numa_topology=numa_node()
+            )
+        self.assertEqual(['a', 'b', 'c'], self.offered())
+
+    def test_a_filters_limits_stay_with_their_request(self):
+        spec = self.spec(self.make_flavor(**{'hw:numa_nodes': '1'}))
+        spec.numa_topology = hardware.numa_get_constraints(
+            spec.flavor, spec.image
+        )
+        (with_numa,) = self.ask(self.ours, spec)
+        (plain,) = self.ask(self.ours, self.spec())
+
+        self.assertTrue(all(each.limits.numa_topology for each in with_numa))
+        self.assertFalse(any(each.limits.numa_topology for each in plain))
+
+    def test_verdicts_and_listed_servers_stay_with_their_request(self):
+        servers = {host: self.add_server(host) for host in 'bc'}
+        for shunned, left in ('bc', 'cb'):
+            hints = {'different_host': [servers[shunned]]}
+            spec = self.spec(scheduler_hints=hints)
+            self.assertEqual(['a', left], self.offered(spec))
+
+    def test_each_request_claims_its_own_amounts(self):
+        (server,) = base.new_uuids(1)
+        self.update_service('a', disabled=True)
+        self.select(self.spec(self.make_flavor(vcpus=3)), [server])
+        self.assertEqual({server: {'b': 3}}, self.ledger())
+
+    def test_a_claim_that_is_over_no_longer_weighs(self):
+        self.select(self.spec(), base.new_uuids(1))
+        # Its entry is gone afterwards.
+        self.assertEqual(['b', 'c', 'a'], self.offered())
+        self.assertEqual(['a', 'b', 'c'], self.offered())
+
+    def test_new_multipliers_count_at_once(self):
+        self.add_aggregate(['c'], ram_weight_multiplier='2')
+        self.assertEqual(['c', 'a', 'b'], self.offered())
+        self.flags(ram_weight_multiplier=-1, group='filter_scheduler')
+        self.assertEqual(['c', 'b', 'a'], self.offered())
+
+    def skewed_clock(self):
+        """Append to the list to move time on."""
+        real, skew = time.monotonic, []
+        self.useFixture(
+            fixtures.MockPatchObject(
+                time, 'monotonic', lambda: real() + sum(skew)
+            )
+        )
+        return skew
+
+    def hold_searches_until_awaited(self, meanwhile=lambda: None):
+        awaited = threading.Semaphore(0)
+
+        def result(real, search):
+            awaited.release()
+            return real(search)
+
+        def search(send):
+            awaited.acquire()
+            response = send()
+            meanwhile()
+            return response
+
+        self.wrap(reuse.Search, 'result', result)
+        self.wire.on(faults.is_search, search)
+
+    def test_hosts_read_during_a_slow_search_are_read_again(self):
+        skew = self.skewed_clock()
+
+        def take_long():
+            self.update_service('a', disabled=True)
+            skew.append(3)
+
+        self.hold_searches_until_awaited(take_long)
+
+        self.assertEqual(['b', 'c'], self.offered())
+
+    def test_a_slow_cell_is_waited_for_once(self):
+        skew = self.skewed_clock()
+
+        def slow(real, *args):
+            skew.append(3)
+            return real(*args)
+
+        self.wrap(host_cache.CellCache, 'current', slow)
+        self.hold_searches_until_awaited()
+
+        self.offered()
+        self.assertEqual(1, len(skew))
+        self.add_host('d')  # So that a guess at the hosts would be wrong.
+        self.offered()
+        self.assertEqual(2, len(skew))
+
+    def test_an_aggregate_check_from_before_a_request_is_not_shared(self):
+        gate = interleave.Gate()
+        self.wrap(type(self.ours.host_manager), '_check_view', gate.after)
+        earlier = interleave.start(self.states)
+        gate.wait_until_reached()
+        self.add_aggregate(['c'], ram_weight_multiplier='2')
+
+        def let_it_end(real, *args):
+            gate.open()
+            earlier.result(60)
+            return real(*args)
+
+        self.wrap(observe.Observer, '_survey', let_it_end)
+
+        self.assertEqual(['c', 'a', 'b'], self.offered())
+
+    def test_a_claim_that_lands_after_anothers_reading_is_not_missed(self):
+        (server,) = base.new_uuids(1)
+        self.select(self.spec(), [server])
+
+        def land(real, *args):
+            self.states(uuids=[node.uuid for node in self.nodes.values()])
+            self.add_server('a', uuid=server)
+            self.update_node('a', free_ram_mb=4000)
+            return real(*args)
+
+        self.wrap(inflight.InFlight, 'sort_out', land)
+
+        self.assertEqual(['b', 'c', 'a'], self.offered())
+
+    def test_requests_at_once_share_a_survey_but_not_a_host(self):
+        self.select(self.spec(), base.new_uuids(1))
+        sortings = []
+
+        def count(real, *args):
+            sortings.append(None)
+            return real(*args)
+
+        self.useFixture(fixtures.MockPatchObject(observe, '_FRESH_FOR', 60))
+        self.useFixture(fixtures.MockPatchObject(sharing, '_PATIENCE', 60))
+        self.wrap(observe.Observer, '_survey', self.meeting(2).before)
+        self.wrap(inflight.InFlight, 'sort_out', count)
+        interleave.at_once(
+            *(
+                functools.partial(self.select, self.spec(), [server])
+                for server in base.new_uuids(2)
+            )
+        )
+
+        self.assertEqual(1, len(sortings))
+        hosts = [host for held in self.ledger().values() for host in held]
+        self.assertEqual(['a', 'b', 'c'], sorted(hosts))
+
+    def test_presuming_the_owner_trait_changes_no_query(self):
+        for window in (0, 60):
+            self.options(candidate_reuse=window)
+            self.offered()
+        asked = {url for _, url, _ in self.wire.calls if 'candidates' in url}
+        self.assertEqual(1, len(asked))
+
+    def test_a_recent_owner_check_is_reused_but_refuses_nobody(self):
+        if not hasattr(request_filter, '_should_filter_by_owner'):
+            self.skipTest('Nova requires OWNER_NOVA from release 34')
+        self.options(candidate_reuse=60)
+        checks = []
+
+        def not_upgraded(real, context):
+            checks.append(context)
+            return False
+
+        self.wrap(request_filter, '_should_filter_by_owner', not_upgraded)
+        for host in 'ab':
+            self._put(host, 'traits', [])
+        self.assertEqual((['c'], []), (self.offered(), checks))
+
+        self._put('c', 'traits', [])
+
+        self.assertEqual(['a', 'b', 'c'], self.offered())

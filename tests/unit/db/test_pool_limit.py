@@ -1,0 +1,86 @@
+"""A burst waits for the pool's open connections, but never for long."""
+
+import contextlib
+import os
+import sqlite3
+
+import fixtures
+import sqlalchemy as sa
+import testtools
+
+from nova_saferaces.db import pool_limit
+
+
+class Seats(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.opened = 0
+        self.pool = sa.pool.QueuePool(self.open, pool_size=2, max_overflow=50)
+
+    def open(self):
+        self.opened += 1
+        return sqlite3.connect(':memory:')
+
+    def wait_for(self, seconds):
+        self.useFixture(fixtures.MockPatchObject(pool_limit, '_WAIT', seconds))
+
+    @contextlib.contextmanager
+    def connection(self):
+        with pool_limit.seat(self.pool), contextlib.closing(
+            self.pool.connect()
+        ):
+            yield
+
+    def test_one_too_many_waits_for_a_connection_that_is_open(self):
+        self.wait_for(60)
+        with contextlib.ExitStack() as earlier, self.connection():
+            earlier.enter_context(self.connection())
+            seats = pool_limit._seats[self.pool].free
+            acquire = seats.acquire
+
+            def end_one_meanwhile(timeout):
+                self.assertFalse(acquire(blocking=False))
+                earlier.close()
+                return acquire(timeout=timeout)
+
+            seats.acquire = end_one_meanwhile
+            with self.connection():
+                self.assertEqual(2, self.opened)
+
+    def test_slow_transactions_do_not_shut_others_out(self):
+        self.wait_for(0.01)
+        with self.connection(), self.connection(), self.connection():
+            self.assertEqual(3, self.pool.checkedout())
+
+    def test_only_one_waits_in_vain_until_a_seat_is_given_up(self):
+        self.wait_for(0.01)
+        waits = []
+        with contextlib.ExitStack() as stuck, self.connection():
+            stuck.enter_context(self.connection())
+            seats = pool_limit._seats[self.pool].free
+            acquire = seats.acquire
+            seats.acquire = lambda timeout: (
+                waits.append(timeout) or acquire(timeout=timeout)
+            )
+            for _ in range(2):
+                stuck.enter_context(self.connection())
+            stuck.close()
+            stuck.enter_context(self.connection())
+        self.assertEqual([0.01, 0, 0.01], waits)
+
+    def test_neither_an_error_nor_an_overflow_changes_the_seats(self):
+        self.wait_for(0.01)
+        with testtools.ExpectedException(KeyError):
+            with self.connection(), self.connection(), self.connection():
+                raise KeyError
+        seats = pool_limit._seats[self.pool].free
+        taken = [seats.acquire(blocking=False) for _ in range(3)]
+        self.assertEqual([True, True, False], taken)
+
+    def test_a_forked_worker_starts_with_every_seat_free(self):
+        with self.connection(), self.connection():
+            child = os.getpid() + 1
+            with fixtures.MockPatchObject(os, 'getpid', lambda: child):
+                with pool_limit.seat(self.pool):
+                    seats = pool_limit._seats[self.pool].free
+                    self.assertTrue(seats.acquire(blocking=False))

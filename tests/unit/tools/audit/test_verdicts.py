@@ -1,0 +1,163 @@
+"""States that take years, or hardware, to reach in a real Nova."""
+
+import unittest
+
+from nova_saferaces.tools.audit import findings
+from nova_saferaces.tools.audit import verdicts
+from nova_saferaces.tools.audit.ledger import Holding
+from nova_saferaces.tools.audit.records import Move
+from nova_saferaces.tools.audit.records import Record
+from nova_saferaces.tools.audit.records import Row
+from nova_saferaces.tools.audit.sizes import Size
+from nova_saferaces.tools.audit.topology import Node
+from nova_saferaces.tools.audit.topology import Provider
+from nova_saferaces.tools.audit.topology import Topology
+
+SMALL = {'VCPU': 1, 'MEMORY_MB': 64}
+LARGE = {'VCPU': 4, 'MEMORY_MB': 256}
+GPU = {'VGPU': 1}
+DISK = {'DISK_GB': 1}
+TOPOLOGY = Topology(
+    {
+        name: Node(name, name, name, name == 'retired', name == 'metal')
+        for name in ('a', 'b', 'retired', 'metal')
+    },
+    {
+        name: Provider(name, name.replace('-gpu', ''))
+        for name in 'a a-gpu b b-gpu retired purged metal storage'.split()
+    },
+)
+ROW = Row(
+    'cell', False, 'a', 'a', 'a', 'active', None, 1, 1, 64, ('p', 'u'), ()
+)
+
+
+def move(uuid, status, kind='migration', source='b'):
+    other = 'a' if source == 'b' else 'b'
+    return Move(uuid, kind, status, source, other, other, source_node=source)
+
+
+def judge(held, by_moves=None, is_plain=True, record=None, **fields):
+    """The kind of the finding, and what repair would write."""
+    record = record or Record('server', row=ROW._replace(**fields))
+    holdings = {'server': held, **(by_moves or {})}
+    found = verdicts.judge(
+        verdicts.Case(record, {c: Holding(a) for c, a in holdings.items()}),
+        TOPOLOGY,
+        lambda _: Size({**SMALL, **DISK}, is_plain),
+    )
+    return found and (found.kind, found.basis.mended)
+
+
+class VerdictTest(unittest.TestCase):
+    def test_an_emulator_thread_and_bare_metal_are_right(self):
+        self.assertIsNone(judge({'a': {'PCPU': 2, 'MEMORY_MB': 64}}))
+        self.assertIsNone(
+            judge({'metal': {'CUSTOM_BIG': 1}}, node='metal', node_uuid=None)
+        )
+
+    def test_a_long_snapshot_is_not_stuck_and_is_not_mended(self):
+        task = {'task_state': 'image_uploading'}
+        self.assertIsNone(judge({'a': SMALL}, **task))
+        self.assertEqual((findings.MISSING, {}), judge({}, **task))
+        self.assertEqual(
+            (findings.STUCK_OPERATION, {}),
+            judge({'a': SMALL}, task_state='rebuilding'),
+        )
+
+    def test_a_failed_live_migration_is_undone_only_if_the_guest_is_seen(self):
+        failed = move('m', 'error', 'live-migration', source='a')
+        later = move('n', 'error', 'evacuation', source='a')
+        for state, mended in (
+            ({}, {'server': {'a': SMALL}, 'm': {}}),
+            ({'power_state': 0}, {}),
+            ({'vm_state': 'error'}, {}),
+        ):
+            for moves in ((failed,), (failed, later)):
+                self.assertEqual(
+                    (findings.MIGRATION, mended),
+                    judge(
+                        {'b': SMALL}, {'m': {'a': SMALL}}, moves=moves, **state
+                    ),
+                )
+
+    def test_a_deleted_server_keeps_a_host_that_is_not_of_this_nova(self):
+        for host, mended in (('retired', {'server': {}}), ('purged', {})):
+            self.assertEqual(
+                (findings.ORPHANED, mended),
+                judge({host: SMALL, 'storage': DISK}, is_deleted=True),
+            )
+
+    def test_other_hosts_go_whole_and_shared_storage_stays(self):
+        own = {'a': SMALL, 'a-gpu': GPU, 'storage': DISK}
+        for other in (
+            {'b': SMALL, 'b-gpu': GPU},
+            {'retired': DISK},
+            {'purged': SMALL},
+        ):
+            self.assertEqual(
+                (findings.DOUBLED, {'server': own}), judge({**own, **other})
+            )
+        self.assertEqual(
+            (findings.WRONG_HOST, {'server': {'a': SMALL, 'storage': DISK}}),
+            judge({'b': SMALL, 'storage': DISK}),
+        )
+
+    def test_devices_are_never_guessed(self):
+        self.assertEqual((findings.MISSING, {}), judge({}, is_plain=False))
+        self.assertEqual(
+            (findings.MISSING, {}), judge({}, node='metal', node_uuid=None)
+        )
+        self.assertEqual(
+            (findings.WRONG_HOST, {}), judge({'b': SMALL, 'b-gpu': GPU})
+        )
+
+    def test_a_failed_resize_hands_back_the_old_size_with_its_devices(self):
+        old = {'a': SMALL, 'a-gpu': GPU}
+        for new in ({'a': LARGE}, {'b': LARGE}, {}):
+            self.assertEqual(
+                (findings.MIGRATION, {'server': old, 'm': {}}),
+                judge(new, {'m': old}, False, moves=(move('m', 'error'),)),
+            )
+
+    def test_a_resource_that_was_added_by_hand_stays(self):
+        extra = {'CUSTOM_LICENCE': 1}
+        self.assertEqual(
+            (
+                findings.WRONG_SIZE,
+                {'server': {'a': {**SMALL, **DISK, **extra}}},
+            ),
+            judge({'a': {**LARGE, **extra}}),
+        )
+
+    def test_an_open_move_is_over_only_once_a_later_one_has_worked(self):
+        for later, expected in (
+            ('confirmed', (findings.MIGRATION, {'m': {}})),
+            ('error', (findings.STUCK_OPERATION, {})),
+        ):
+            moves = (move('m', 'running'), move('n', later))
+            self.assertEqual(
+                expected, judge({'a': SMALL}, {'m': {'b': SMALL}}, moves=moves)
+            )
+
+    def test_an_evacuated_host_is_held_until_it_has_come_back(self):
+        held = {'a': SMALL, 'b': SMALL, 'b-gpu': GPU}
+        self.assertIsNone(
+            judge(held, moves=(move('m', 'done', 'evacuation'),))
+        )
+        self.assertEqual(
+            (findings.DOUBLED, {'server': {'a': SMALL}}),
+            judge(held, moves=(move('m', 'completed', 'evacuation'),)),
+        )
+
+    def test_nothing_is_freed_where_a_guest_may_still_run(self):
+        for kind, fields in (
+            (findings.UNBUILT, {'host': None}),
+            (findings.WRONG_HOST, {'node_uuid': None}),
+            (findings.UNKNOWN, {'record': Record('server', True, 'cell')}),
+            (
+                findings.STUCK_OPERATION,
+                {'record': Record('server', row=ROW, has_twin=True)},
+            ),
+        ):
+            self.assertEqual((kind, {}), judge({'b': SMALL}, **fields))
