@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
+from typing import Any
 
 import fixtures
 from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import plugin
-from nova_saferaces.compat import patches
 from nova_saferaces.db import cleanups
 
 
@@ -23,6 +23,9 @@ class SafeRacesFixture(fixtures.Fixture):
     def _setUp(self) -> None:
         importlib.import_module('nova.api.openstack.wsgi_app')
         conf.register(cfg.CONF)
-        self.addCleanup(patches.uninstall)
-        plugin.install()
+        plugin.install(self._patch)
         self.addCleanup(cleanups.forget)
+
+    def _patch(self, owner: Any, name: str, value: Any) -> None:
+        self.addCleanup(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)

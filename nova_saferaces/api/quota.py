@@ -14,14 +14,22 @@ import threading
 from typing import Any
 
 from nova import exception
+from nova import objects
+from nova.api.openstack import wsgi
 from nova.compute import api as compute_api
 from nova.db.api import models
+from nova.limit import local as local_limits
+from nova.limit import placement as placement_limits
 from nova.limit import utils as limit_utils
 import sqlalchemy as sa
 
+from nova_saferaces import conf
+from nova_saferaces import plugin
 from nova_saferaces.api import admission
 from nova_saferaces.api import changes
 from nova_saferaces.api import checks
+from nova_saferaces.api import usage
+from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
 
 _MEMBERS = models.InstanceGroupMember.__table__
@@ -68,29 +76,31 @@ def _request(
     wanted: checks.Wanted | None = None, count: int = 1
 ) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        request = _Request(held, wanted, count)
-        with _as_current(request):
+        is_on = conf.is_on('admit_quota')
+        with _as_current(_Request(held, wanted, count) if is_on else None):
             yield
 
 
-def dispatch(
-    stock: Callable[..., object], *args: Any, **kwargs: Any
-) -> object:
-    with _request():
-        return stock(*args, **kwargs)
+def install(patch: plugin.Patch) -> None:
+    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
 
+        @functools.wraps(stock)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _current.request is None:
+                return stock(*args, **kwargs)
+            return wrapper(_current.request, stock, *args, **kwargs)
 
-def _during_a_request(check: Callable[..., object]) -> Callable[..., object]:
-    """Hands `check` the current request. With none, only Nova's is called."""
+        is_class = isinstance(owner, type)
+        patch(owner, name, staticmethod(call) if is_class else call)
 
-    def call(
-        stock: Callable[..., object], *args: Any, **kwargs: Any
-    ) -> object:
-        if _current.request is None:
-            return stock(*args, **kwargs)
-        return check(_current.request, stock, *args, **kwargs)
-
-    return call
+    patch(compute_api, 'API', API)
+    patch(wsgi.Resource, 'dispatch', _request()(wsgi.Resource.dispatch))
+    wrap(objects.Quotas, 'check_deltas', _check_deltas)
+    wrap(local_limits, 'enforce_db_limit', _enforce_db_limit)
+    wrap(placement_limits, releases.server_limits_check(), _enforce_servers)
+    usage.install(patch)
+    admission.forget_limits()
 
 
 class API(compute_api.API):
@@ -164,8 +174,7 @@ def _will_become(
         )
 
 
-@_during_a_request
-def check_deltas(
+def _check_deltas(
     request: _Request,
     stock: Callable[..., None],
     context: Any,
@@ -198,8 +207,7 @@ def check_deltas(
         _admit_rows(request, min(deltas), args[0], ask)
 
 
-@_during_a_request
-def enforce_db_limit(
+def _enforce_db_limit(
     request: _Request,
     stock: Callable[..., None],
     context: Any,
@@ -215,8 +223,7 @@ def enforce_db_limit(
         ask(delta)
 
 
-@_during_a_request
-def enforce_servers(
+def _enforce_servers(
     request: _Request, stock: Callable[..., int], *args: Any, **kwargs: Any
 ) -> int:
     """Unified limits on servers. Returns how many of a range fit."""

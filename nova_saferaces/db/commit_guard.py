@@ -7,6 +7,7 @@ import contextlib
 import threading
 
 from nova.db.api import api as api_db
+import sqlalchemy as sa
 from sqlalchemy import orm
 
 from nova_saferaces.db import leases
@@ -24,7 +25,8 @@ def commits_need(lease: leases.Lease) -> Iterator[None]:
         _current.lease = None
 
 
-def check_lease(session: orm.Session) -> None:
+@sa.event.listens_for(orm.Session, 'before_commit')
+def _check_lease(session: orm.Session) -> None:
     lease = getattr(_current, 'lease', None)
     if lease and session.get_bind().engine is api_db.get_engine():
         lease.check(session)

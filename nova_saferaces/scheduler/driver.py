@@ -23,6 +23,7 @@ from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler import snapshot as snapshots
 from nova_saferaces.scheduler.fastpath import recheck
+from nova_saferaces.scheduler.phases import answer
 from nova_saferaces.scheduler.phases import commit
 from nova_saferaces.scheduler.phases import decide
 from nova_saferaces.scheduler.phases import existing_claims
@@ -63,10 +64,10 @@ class Driver:
         )
         self._observer.expect(attempt)
         with metrics.phase('total'), _as_no_valid_host(attempt.request):
-            answer = self._until_settled(attempt)
+            selected = self._until_settled(attempt)
         self._notify_start(attempt, spec)
         self.manager._notify(context, attempt.spec, 'end')
-        return answer
+        return selected
 
     def _schedule(self, attempt: attempts.Attempt) -> Answer:
         """One attempt, under its leases. Any phase may raise StartOver."""

@@ -110,8 +110,8 @@ class NovaConfTest(testtools.TestCase):
             '-c',
             'import sys; from oslo_config import cfg; '
             'cfg.CONF([], project="nova"); '
-            'print("nova_saferaces.plugin" in sys.modules, '
+            'print(sys.modules["nova_saferaces.plugin"].driver_is_wrong, '
             '"nova" in sys.modules)',
             HOME=str(self.directory),
         )
-        self.assertEqual('True False', done.stdout.strip())
+        self.assertEqual('False False', done.stdout.strip())
