@@ -1,4 +1,4 @@
-"""The conductor's claim on an alternate host."""
+"""The claim on an alternate host, for a rescheduled build or resize."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import json
 from typing import Any
 
 from nova import exception
+from nova import objects
+from nova.context import RequestContext
 from nova.scheduler.client import report
 from oslo_log import log as logging
 
 from nova_saferaces import errors
 from nova_saferaces.claims import groups
 from nova_saferaces.cloud import allocations
-from nova_saferaces.conductor import group_check
+from nova_saferaces.conductor import group_policy
 
 LOG = logging.getLogger(__name__)
 
@@ -24,27 +26,33 @@ class ClaimingClient:
     """Nova's placement client, with a claim that is safe to repeat."""
 
     def __init__(
-        self, spec: Any, offers: Sequence[Any], has_no_host: bool = False
+        self,
+        spec: objects.RequestSpec,
+        group: objects.InstanceGroup | None,
+        selections: Sequence[objects.Selection],
+        has_no_host: bool = False,
     ) -> None:
-        """`offers` are the Selections of the reschedule under way."""
         self._spec = spec
-        self._offers = list(offers)
+        self._group = group
+        self._selections = list(selections)
         self._has_no_host = has_no_host
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(report.report_client_singleton(), name)
 
     def claim_resources(
         self,
-        context: Any,
+        context: RequestContext,
         consumer_uuid: str,
-        alloc_request: Any,
+        alloc_request: dict[str, Any],
         project_id: str,
         user_id: str,
         allocation_request_version: str,
         consumer_generation: int | None = None,
     ) -> bool:
-        offer = next(o for o in self._offers if request_of(o) == alloc_request)
+        selection = next(
+            o for o in self._selections if request_of(o) == alloc_request
+        )
         claim = _Claim(
             context,
             consumer_uuid,
@@ -53,11 +61,13 @@ class ClaimingClient:
             self._has_no_host,
         )
         try:
-            if groups.is_hard(groups.group_of(self._spec)):
-                return group_check.claim_if_allowed(claim, self._spec, offer)
+            if groups.is_hard(self._group):
+                return group_policy.claim_if_allowed(
+                    claim, self._spec, selection
+                )
             return claim.write()
         except errors.PlacementUnavailable as error:
-            # Not False: a second alternate on top of this one would double.
+            # The claim may have landed, so Nova must not try the next host.
             LOG.warning('Placement is unavailable: %s', error)
             raise exception.NoValidHost(
                 reason='The placement service is unavailable.'
@@ -67,7 +77,7 @@ class ClaimingClient:
 class _Claim:
     def __init__(
         self,
-        context: Any,
+        context: RequestContext,
         instance_uuid: str,
         amounts: allocations.Amounts,
         owner: tuple[str, str],
@@ -79,7 +89,7 @@ class _Claim:
         self._owner = owner
         self._has_no_host = has_no_host
         self._kept: allocations.Amounts = {}
-        #: If not, what the server holds is a duplicate's, and may be in use.
+        #: False if a repeat of the message wrote it. It may then be in use.
         self.is_ours = False
 
     def is_held(self) -> bool:
@@ -127,5 +137,5 @@ class _Claim:
         return allocations.read(self.context, self.instance_uuid)
 
 
-def request_of(selection: Any) -> Any:
+def request_of(selection: objects.Selection) -> dict[str, Any] | None:
     return json.loads(selection.allocation_request or 'null')

@@ -1,166 +1,219 @@
-"""First builds: a server that reaches no host is ended and freed."""
+"""A first build: every server reaches a host, or is failed and freed."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import collections
+from collections.abc import Callable, Iterable, Sequence
 import contextlib
 from typing import Any
 
-from nova.conductor import manager
+from nova import context as nova_context
+from nova import exception
+from nova import objects
+from nova.context import RequestContext
+from oslo_config import cfg
 from oslo_db import exception as db_exc
 from oslo_log import log as logging
 
+from nova_saferaces import error_messages
+from nova_saferaces import errors
 from nova_saferaces import metrics
+from nova_saferaces.claims import groups
 from nova_saferaces.cloud import servers
-from nova_saferaces.conductor import batches
-from nova_saferaces.conductor import cell_groups
-from nova_saferaces.conductor import delivery
-from nova_saferaces.conductor import failed_builds
-from nova_saferaces.conductor import give_up
+from nova_saferaces.conductor import failures
+from nova_saferaces.conductor import group_policy
+from nova_saferaces.conductor import operation
 from nova_saferaces.db import cleanups
+from nova_saferaces.db import leases
+from nova_saferaces.db import outages
+from nova_saferaces.db import schema
 
+CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
+# So long that a build's lease is never taken over: its holder may only have
+# stalled, and Nova's steps cannot be run twice.
+_LEASE_TERM = 86400
 
-class Builds(manager.ComputeTaskManager):
-    def schedule_and_build_instances(
+
+class FirstBuild(operation.Operation):
+    """One call of `schedule_and_build_instances`."""
+
+    def __init__(
         self,
-        context: Any,
-        build_requests: Any,
-        request_specs: Any,
-        image: Any,
-        admin_password: Any,
-        injected_files: Any,
-        requested_networks: Any,
-        block_device_mapping: Any,
-        tags: Any = None,
+        tasks: operation.TaskManager,
+        context: RequestContext,
+        block_device_mapping: objects.BlockDeviceMappingList,
+        tags: objects.TagList | None,
     ) -> None:
-        uuids = [spec.instance_uuid for spec in request_specs]
-        cell_groups.note_membership(build_requests, request_specs[0])
-        message = delivery.Delivery(uuids)
-        with batches.start() as batch, contextlib.ExitStack() as stack:
-            stack.callback(message.end)
+        super().__init__()
+        self._tasks = tasks
+        self._context = context
+        self._block_device_mapping = block_device_mapping
+        self._tags = tags
+        #: The chosen host of each server, once scheduling has succeeded.
+        self._hosts: dict[str, str] = {}
+
+    def run(
+        self,
+        stock: Callable[[], None],
+        build_requests: Sequence[objects.BuildRequest],
+        specs: Sequence[objects.RequestSpec],
+    ) -> None:
+        uuids = [spec.instance_uuid for spec in specs]
+        group = operation.group_of(self._tasks, specs[0])
+        if groups.is_hard(group):
+            group_policy.record_membership(build_requests, group)
+        lease = leases.Lease(f'build:{min(uuids)}', term=_LEASE_TERM)
+        with self.as_current(), contextlib.ExitStack() as stack:
+            stack.callback(lease.release)
             try:
-                if not message.is_first():
+                if _is_repeat(lease, uuids):
                     LOG.warning('Dropping a repeated build of %s', uuids[0])
                     metrics.count(metrics.DUPLICATE_ABSORBED)
                     return
-                super().schedule_and_build_instances(
-                    context,
-                    build_requests,
-                    request_specs,
-                    image,
-                    admin_password,
-                    injected_files,
-                    requested_networks,
-                    block_device_mapping,
-                    tags,
-                )
+                stock()
             except db_exc.DBDuplicateEntry:
                 raise  # A stock conductor is building these servers too.
             except Exception as error:
-                failed = failed_builds.FailedBuild(
-                    self, context, error, block_device_mapping, tags, batch
-                )
-                # No repeat may build the servers while they are being ended.
+                # Keep the lease, so that no repeat builds the failing servers.
                 stack.pop_all()
-                failed.end(zip(build_requests, request_specs), message.end)
+                self._fail(error, zip(build_requests, specs), lease)
                 raise
-        # Nova frees a server that was deleted while it was scheduled, but
-        # does not notice if placement cannot be reached.
-        skipped = list(filter(batch.is_stranded, uuids))
         cleanups.run(
             f'free the deleted servers built with {uuids[0]}',
-            lambda: _free_deleted(context, skipped),
+            self._free_deleted,
         )
 
-    def _schedule_instances(
-        self,
-        context: Any,
-        request_spec: Any,
-        instance_uuids: Any = None,
-        return_alternates: bool = False,
-    ) -> Any:
-        host_lists = super()._schedule_instances(
-            context, request_spec, instance_uuids, return_alternates
-        )
-        batch = batches.current()
-        if batch:
-            for uuid, hosts in zip(instance_uuids, host_lists):
-                batch.hosts[uuid] = hosts[0].service_host
-        return host_lists
-
-    def _bury_in_cell0(
-        self,
-        context: Any,
-        request_spec: Any,
-        exc: Any,
-        build_requests: Any = None,
-        instances: Any = None,
-        block_device_mapping: Any = None,
-        tags: Any = None,
+    def after_scheduling(
+        self, instance_uuids: Sequence[str], host_lists: operation.HostLists
     ) -> None:
-        uuids = {request.instance_uuid for request in build_requests or ()}
-        uuids.update(instance.uuid for instance in instances or ())
-        try:
-            super()._bury_in_cell0(
-                context,
-                request_spec,
-                exc,
-                build_requests,
-                instances,
-                block_device_mapping,
-                tags,
+        for uuid, hosts in zip(instance_uuids, host_lists):
+            self._hosts[uuid] = hosts[0].service_host
+
+    def before_build(self, message: dict[str, Any]) -> None:
+        self.done.add(message['instance'].uuid)
+        if self._tasks.switches.ensure_retry:
+            _ensure_retry(
+                message['filter_properties'], message['host'], message['node']
             )
-        finally:
-            give_up.free_buried(context, uuids)
-        batches.mark_done(uuids)
 
-    def _delete_build_request(
-        self, context: Any, build_request: Any, *args: Any, **kwargs: Any
-    ) -> bool:
-        is_wanted = super()._delete_build_request(
-            context, build_request, *args, **kwargs
-        )
-        if not is_wanted:
-            batches.mark_done([build_request.instance_uuid])
-        return bool(is_wanted)
+    def _free_deleted(self) -> None:
+        """Nova frees a server that was deleted while it was scheduled, but
+        does not notice if placement cannot be reached."""
+        skipped = [uuid for uuid in self._hosts if uuid not in self.done]
+        for server in servers.look_up_mappings(skipped).values():
+            if server.deleted or not server.tracked:
+                self._tasks.releaser.free_unbuilt(self._context, server.uuid)
 
-    def _cleanup_build_artifacts(
+    def _fail(
         self,
-        context: Any,
-        exc: Any,
-        instances: Any,
-        build_requests: Any,
-        request_specs: Any,
-        block_device_mappings: Any,
-        tags: Any,
-        cell_mapping_cache: Any,
+        error: Exception,
+        requests: Iterable[tuple[objects.BuildRequest, objects.RequestSpec]],
+        lease: leases.Lease,
     ) -> None:
-        batch = batches.current()
-        # Nova passes in the dispatched servers too, and skips a None.
-        instances = [
-            None if not each or (batch and each.uuid in batch.done) else each
-            for each in instances
-        ]
-        failed = [instance.uuid for instance in instances if instance]
-        # First, so that a server seen in ERROR holds nothing.
-        for uuid in failed:
-            give_up.free_unbuilt(context, uuid)
-        super()._cleanup_build_artifacts(
-            context,
-            exc,
-            instances,
-            build_requests,
-            request_specs,
-            block_device_mappings,
-            tags,
-            cell_mapping_cache,
+        """Fail the servers that Nova would leave in BUILD; then release."""
+        left = collections.deque(
+            (request, spec)
+            for request, spec in requests
+            if spec.instance_uuid not in self.done
         )
-        batches.mark_done(failed)
 
+        def fail_all() -> None:
+            while left:
+                # If this server raises, the next try starts with another.
+                left.rotate(-1)
+                failures.while_handling(
+                    error, self._fail_one, error, *left[-1]
+                )
+                left.pop()
+            lease.release()
 
-def _free_deleted(context: Any, instance_uuids: Collection[str]) -> None:
-    for server in servers.look_up_mappings(instance_uuids).values():
+        cleanups.run(f'end failed build {self._context.request_id}', fail_all)
+
+    def _fail_one(
+        self,
+        error: Exception,
+        build_request: objects.BuildRequest,
+        spec: objects.RequestSpec,
+    ) -> None:
+        """Nova may have stopped anywhere, also half way through a burial."""
+        context, uuid = self._context, spec.instance_uuid
+        server = servers.look_up_mappings([uuid])[uuid]
+        host = self._hosts.get(uuid)
+        if server.cell_uuid and not server.is_buried and not host:
+            return  # An earlier delivery of the message built it.
+        instance, cell = _find_instance(context, uuid, host)
         if server.deleted or not server.tracked:
-            give_up.free_unbuilt(context, server.uuid)
+            if instance and not server.cell_uuid:
+                instance.destroy()  # The API could not find it to delete.
+            self._tasks.releaser.free_unbuilt(context, uuid)
+        elif instance:
+            self._tasks._cleanup_build_artifacts(
+                context,
+                error,
+                [instance],
+                [build_request],
+                [spec],
+                None if instance.get_bdms() else self._block_device_mapping,
+                self._tags,
+                {uuid: cell},
+            )
+        else:
+            self._tasks._bury_in_cell0(
+                context,
+                spec,
+                error,
+                build_requests=[build_request],
+                block_device_mapping=self._block_device_mapping,
+                tags=self._tags,
+            )
+
+
+def _is_repeat(lease: leases.Lease, instance_uuids: Sequence[str]) -> bool:
+    """Whether another delivery of the message is running or has run.
+
+    Nova would take a repeat for a deleted server, and free the allocation of
+    the running one.
+    """
+    try:
+        schema.ensure()
+        if not lease.try_acquire():
+            return True
+    except (*outages.ERRORS, errors.SchemaNotReady) as error:
+        # Repeats are rare, and Nova needs no lease to build.
+        cause = error_messages.describe(error)
+        LOG.warning('Building with no lease: %s', cause)
+    found = servers.look_up_mappings(instance_uuids).values()
+    return any(server.cell_uuid for server in found)
+
+
+def _ensure_retry(properties: dict[str, Any], host: str, node: str) -> None:
+    """Count the first attempt, unless Nova has or there is no second."""
+    is_forced = any(
+        len(properties.get(key) or ()) == 1
+        for key in ('force_hosts', 'force_nodes')
+    )
+    if is_forced or CONF.scheduler.max_attempts == 1:
+        return
+    if not properties.get('retry'):
+        properties['retry'] = {'num_attempts': 1, 'hosts': [[host, node]]}
+
+
+def _find_instance(
+    context: RequestContext, uuid: str, host: str | None
+) -> tuple[objects.Instance | None, objects.CellMapping | None]:
+    """The server's record and cell, if it got as far as having them."""
+    candidates = [objects.CellMapping.get_by_uuid(context, servers.CELL0)]
+    if host:
+        with contextlib.suppress(exception.HostMappingNotFound):
+            mapping = objects.HostMapping.get_by_host(context, host)
+            candidates.insert(0, mapping.cell_mapping)
+    for cell in candidates:
+        with nova_context.target_cell(context, cell) as cell_context:
+            with contextlib.suppress(exception.InstanceNotFound):
+                instance = objects.Instance.get_by_uuid(
+                    cell_context, uuid, expected_attrs=['flavor']
+                )
+                return instance, cell
+    return None, None

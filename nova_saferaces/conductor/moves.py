@@ -1,96 +1,188 @@
-"""Makes a move that fails in the conductor leave its server as it was."""
+"""A move that fails in the conductor leaves its server as it was."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 import contextlib
-from typing import Any
 
-from nova import exception
+from nova import objects
 from nova.conductor import manager
-from oslo_log import log as logging
+from nova.context import RequestContext
 
+from nova_saferaces import errors
+from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
-from nova_saferaces.conductor import dispatch
-from nova_saferaces.conductor import failed_moves
-from nova_saferaces.conductor import give_up
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import servers
+from nova_saferaces.conductor import failures
+from nova_saferaces.conductor import operation
+from nova_saferaces.db import claim_journal
 from nova_saferaces.db import cleanups
-from nova_saferaces.db import outages
+from nova_saferaces.db import schema
 
-LOG = logging.getLogger(__name__)
+_ACTIONS = ('evacuate', 'live-migration', 'migrate', 'resize', 'unshelve')
 
-_NOVA_CLEANS_UP = (
-    exception.NoValidHost,
-    exception.UnsupportedPolicyException,
-    exception.AllocationUpdateFailed,
-)
+# Nova's name for a move in notifications, by the task state of the server.
+_METHODS = {
+    'migrating': 'migrate_server',
+    'rebuilding': 'rebuild_server',
+    'resize_prep': 'migrate_server',
+    'unshelving': 'unshelve',
+}
 
 
-class Moves(manager.ComputeTaskManager):
-    def _cold_migrate(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+class Move(operation.Operation):
+    """One resize, migration, evacuation or unshelve."""
+
+    def __init__(
+        self,
+        tasks: operation.TaskManager,
+        context: RequestContext,
+        instance: objects.Instance,
+        task_state: str,
     ) -> None:
-        with self._moving(context, instance, 'migrate_server', 'resize_prep'):
-            super()._cold_migrate(context, instance, *args, **kwargs)
-
-    def _live_migrate(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        with self._moving(context, instance, 'migrate_server', 'migrating'):
-            super()._live_migrate(context, instance, *args, **kwargs)
-
-    def rebuild_instance(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        with contextlib.ExitStack() as stack:
-            if kwargs.get('recreate'):
-                stack.enter_context(
-                    self._moving(
-                        context, instance, 'rebuild_server', 'rebuilding'
-                    )
-                )
-            super().rebuild_instance(context, instance, *args, **kwargs)
-
-    def unshelve_instance(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        with self._moving(context, instance, 'unshelve', 'unshelving'):
-            super().unshelve_instance(context, instance, *args, **kwargs)
-
-    def _schedule_instances(
-        self, context: Any, request_spec: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        try:
-            return super()._schedule_instances(
-                context, request_spec, *args, **kwargs
-            )
-        except _NOVA_CLEANS_UP:
-            raise
-        except Exception as error:
-            # Of the callers here, only an evacuation ignores a host.
-            if not requests.field(request_spec, 'ignore_hosts'):
-                raise
-            LOG.exception('Scheduling an evacuation failed')
-            reason = f'Scheduling failed ({type(error).__name__}).'
-            if isinstance(error, outages.ERRORS):
-                reason = outages.MESSAGE
-            raise exception.NoValidHost(reason=reason) from error
+        """`task_state` is the one that the API set for this kind of move."""
+        super().__init__()
+        self._tasks = tasks
+        self._context = context
+        self._instance = instance
+        self._task_state = task_state
+        self._is_evacuation = task_state == 'rebuilding'
+        self._is_unshelve = task_state == 'unshelving'
+        self._source = instance.host
+        #: The providers that the server held before, if they were read.
+        self._kept: list[str] | None = None
+        self._is_recorded = False
+        self._error: Exception | None = None
 
     @contextlib.contextmanager
-    def _moving(
-        self, context: Any, instance: Any, method: str, task_state: str
-    ) -> Iterator[None]:
-        """`method` names it in notifications. The API set `task_state`."""
-        move = failed_moves.Move(self, context, instance, method, task_state)
+    def run(self) -> Iterator[None]:
+        """Nova's own code runs in the block."""
+        uuid, releaser = self._instance.uuid, self._tasks.releaser
         try:
-            move.note_holdings()
-            with dispatch.noting_messages() as move.messages:
+            if releaser.is_on:
+                self._read_allocations()
+            with self.as_current():
                 yield
         except Exception as error:
-            move.error = error
+            self._error = error
             raise
         finally:
             # Nova does not raise when it finds no host for an unshelve.
-            if move.error or not move.messages:
-                cleanups.run(f'undo the move of {instance.uuid}', move.undo)
-            give_up.free_if_deleted(context, instance.uuid)
+            if self._error or not self.may_have_reached_host:
+                cleanups.run(f'undo the move of {uuid}', self._undo)
+            releaser.free_if_deleted(self._context, uuid)
+
+    def _read_allocations(self) -> None:
+        """An evacuation or unshelve adds its claim to the server's own.
+
+        The other moves keep the two apart, by giving one to the migration.
+        """
+        context, uuid = self._context, self._instance.uuid
+        with contextlib.suppress(errors.PlacementUnavailable):
+            if self._is_evacuation or not self._source:
+                held = allocations.read(context, uuid).amounts
+                if held and not self._source and _holds_abandoned_claim(uuid):
+                    allocations.delete(context, uuid)
+                    held = {}
+                self._kept = sorted(held)
+
+    def _undo(self) -> None:
+        """Safe to repeat, also after another move has begun."""
+        if not self._context.cell_uuid:
+            self._target_cell(self._context, self._instance)
+        server = release.look_up_in_cell(self._context, self._instance.uuid)
+        if server.deleted or server.host != self._source:
+            return
+        if not self._is_latest():
+            return  # What the server holds may be a later move's.
+        error = None if self.may_have_reached_host else self._error
+        if error and self._fail_migration(server):
+            try:
+                if self._is_evacuation:
+                    self._free()  # Before it can be evacuated again.
+            finally:
+                self._end_task(server, error)
+        self._free()
+
+    @manager.targets_cell
+    def _target_cell(
+        self, context: RequestContext, instance: objects.Instance
+    ) -> None:
+        """The decorator does the work. Nova's own call may have failed."""
+
+    def _is_latest(self) -> bool:
+        actions = objects.InstanceActionList.get_by_instance_uuid(
+            self._context, self._instance.uuid
+        )
+        ours: str = self._context.request_id
+        moves = (
+            each.request_id for each in actions if each.action in _ACTIONS
+        )
+        return next(moves, ours) == ours
+
+    def _fail_migration(self, server: servers.Server) -> bool:
+        """False if a host has begun it, on another copy of the message.
+
+        An evacuation left `accepted` has its source destroy the guest.
+        """
+        move = server.move
+        if self._is_unshelve or not move or not move.is_open:
+            return True
+        is_resize = move.kind in ('migration', 'resize')
+        if move.status != ('pre-migrating' if is_resize else 'accepted'):
+            return False
+        migration = objects.Migration.get_by_uuid(self._context, move.uuid)
+        migration.status = 'error'
+        migration.save()
+        return True
+
+    def _end_task(self, server: servers.Server, error: Exception) -> None:
+        if server.task_state != self._task_state:
+            return
+        updates = {
+            # As Nova ends an evacuation that finds no host.
+            'vm_state': 'error' if self._is_evacuation else server.vm_state,
+            'task_state': None,
+        }
+        method = _METHODS[self._task_state]
+        args = (self._context, server.uuid, method, updates, error, None)
+        record = self._tasks._set_vm_state_and_notify
+        failures.while_handling(error, record, *args)
+
+    def _free(self) -> None:
+        if not self._tasks.releaser.is_on:
+            return
+        context, uuid = self._context, self._instance.uuid
+        server = release.look_up_in_cell(context, uuid)
+        move = server.move
+        has_failed = move and move.has_failed and move.source == server.host
+        if server.host != self._source or (server.host and not has_failed):
+            return
+        if not (self._is_evacuation or self._is_unshelve):
+            facts = requests.facts_of(server, is_move=True, hand_back=True)
+            self._record_for_sweep(facts)
+            release.hand_back_source(context, uuid, facts)
+        elif self._kept is not None and not self.may_have_reached_host:
+            facts = requests.facts_of(server, is_move=True, kept=self._kept)
+            self._record_for_sweep(facts)
+            # Only its task state tells one unshelve from the next.
+            release.free_destination(
+                context, uuid, facts, must_be_idle=self._is_unshelve
+            )
+
+    def _record_for_sweep(self, facts: claim_journal.Facts) -> None:
+        if not self._is_recorded:
+            self._is_recorded = True
+            failures.record_for_sweep({self._instance.uuid: facts})
+
+
+def _holds_abandoned_claim(instance_uuid: str) -> bool:
+    """Whether all that a shelved server holds is a failed unshelve's."""
+    if not schema.is_available():
+        return False
+    return any(
+        entry.state == claim_journal.ABANDONED
+        and not (entry.facts.source or entry.facts.kept)
+        for entry in claim_journal.of_servers([instance_uuid])[-1:]
+    )

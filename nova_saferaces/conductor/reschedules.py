@@ -1,116 +1,91 @@
-"""Builds and resizes that move on to an alternate host."""
+"""A build that failed on one host and moves on to an alternate."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import functools
-import threading
 from typing import Any
 
-from nova.conductor import manager
+from nova import objects
+from nova.context import RequestContext
 from oslo_log import log as logging
 
-from nova_saferaces import conf
 from nova_saferaces import errors
-from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
-from nova_saferaces.conductor import dispatch
-from nova_saferaces.conductor import faults
-from nova_saferaces.conductor import give_up
+from nova_saferaces.conductor import failures
+from nova_saferaces.conductor import operation
 from nova_saferaces.db import cleanups
 
 LOG = logging.getLogger(__name__)
 
-_current = threading.local()
 
+class Reschedule(operation.Operation):
+    """One call of `build_instances`."""
 
-class Reschedules(manager.ComputeTaskManager):
-    @property
-    def report_client(self) -> Any:
-        return getattr(_current, 'client', None) or super().report_client
-
-    def build_instances(
+    def __init__(
         self,
-        context: Any,
-        instances: Any,
-        image: Any,
-        filter_properties: Any,
-        *args: Any,
-        request_spec: Any = None,
-        host_lists: Any = None,
-        **kwargs: Any,
+        tasks: operation.TaskManager,
+        context: RequestContext,
+        instance: objects.Instance,
+        spec: objects.RequestSpec | None,
+        networks: object,
     ) -> None:
-        uuid = instances[0].uuid
+        super().__init__()
+        self._tasks = tasks
+        self._context = context
+        self._instance = instance
+        self._spec = spec
+        self._networks = networks
+        self._group_rules: dict[str, str] | None = None
+
+    def run(
+        self,
+        stock: Callable[..., None],
+        properties: dict[str, Any],
+        host_lists: operation.HostLists | None,
+    ) -> None:
+        context, uuid = self._context, self._instance.uuid
         try:
-            with dispatch.noting_messages() as messages:
-                if host_lists and conf.is_on('idempotent_claims'):
-                    server = release.look_up_in_cell(context, uuid)
-                    if _has_moved_on(server, filter_properties):
-                        LOG.warning(
-                            'Dropping a repeated reschedule of %s', uuid
-                        )
-                        return
-                    host_lists = [_resumed(context, uuid, host_lists[0])]
-                    _current.client = alternates.ClaimingClient(
-                        request_spec, host_lists[0], has_no_host=True
-                    )
-                with dispatch.keeping_rules_of(groups.group_of(request_spec)):
-                    super().build_instances(
-                        context,
-                        instances,
-                        image,
-                        filter_properties,
-                        *args,
-                        request_spec=request_spec,
-                        host_lists=host_lists,
-                        **kwargs,
-                    )
-        except Exception as error:
-            if not messages:
-                end = functools.partial(
-                    self._end_reschedule,
-                    context,
-                    instances[0],
-                    error,
-                    request_spec,
-                    kwargs.get('requested_networks'),
+            group = operation.group_of(self._tasks, self._spec)
+            if host_lists and self._tasks.switches.idempotent_claims:
+                server = release.look_up_in_cell(context, uuid)
+                if _has_moved_on(server, properties):
+                    LOG.warning('Dropping a repeated reschedule of %s', uuid)
+                    return
+                host_lists = [_from_held(context, uuid, host_lists[0])]
+                self.report_client = alternates.ClaimingClient(
+                    self._spec, group, host_lists[0], has_no_host=True
                 )
-                cleanups.run(f'end the failed build of {uuid}', end)
+            self._group_rules = group.rules if group else None
+            with self.as_current():
+                stock(host_lists=host_lists)
+        except Exception as error:
+            if not self.may_have_reached_host:
+                fail = functools.partial(self._fail, error)
+                cleanups.run(f'end the failed build of {uuid}', fail)
             raise
         finally:
-            _current.client = None
             # Nova claims the alternate, and only then notices a deletion.
-            give_up.free_if_deleted(context, uuid)
+            self._tasks.releaser.free_if_deleted(context, uuid)
 
-    def _end_reschedule(
-        self, context: Any, instance: Any, error: Exception, *args: Any
-    ) -> None:
-        """End a server that Nova would leave in BUILD for ever."""
+    def before_build(self, message: dict[str, Any]) -> None:
+        # Nova makes the request spec anew, and drops its group's rules.
+        if self._group_rules and message['request_spec'].instance_group:
+            message['request_spec'].instance_group._rules = self._group_rules
+
+    def _fail(self, error: Exception) -> None:
+        """Fail a server that Nova would leave in BUILD for ever."""
+        context, instance = self._context, self._instance
         if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
-            end = self._cleanup_when_reschedule_fails
-            faults.while_handling(error, end, context, instance, error, *args)
-
-    def _cleanup_when_reschedule_fails(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
-            give_up.free_unbuilt(context, instance.uuid)
-        super()._cleanup_when_reschedule_fails(
-            context, instance, *args, **kwargs
-        )
-
-    def _build_cold_migrate_task(self, *args: Any, **kwargs: Any) -> Any:
-        task = super()._build_cold_migrate_task(*args, **kwargs)
-        if task.host_list and conf.is_on('idempotent_claims'):
-            task.reportclient = alternates.ClaimingClient(
-                task.request_spec, task.host_list
-            )
-        return task
+            fail = self._tasks._cleanup_when_reschedule_fails
+            args = (context, instance, error, self._spec, self._networks)
+            failures.while_handling(error, fail, *args)
 
 
-def _has_moved_on(server: servers.Server, properties: Any) -> bool:
+def _has_moved_on(server: servers.Server, properties: dict[str, Any]) -> bool:
     """Whether another attempt was made since this message left."""
     if not server.host:
         return server.vm_state == 'error' and not server.task_state
@@ -122,14 +97,18 @@ def _has_moved_on(server: servers.Server, properties: Any) -> bool:
     )
 
 
-def _resumed(context: Any, instance_uuid: str, offers: list[Any]) -> list[Any]:
+def _from_held(
+    context: RequestContext,
+    instance_uuid: str,
+    selections: list[objects.Selection],
+) -> list[objects.Selection]:
     """The alternates from the one that the server already holds, if any."""
     try:
         held = allocations.read(context, instance_uuid)
     except errors.PlacementUnavailable:
-        return offers
-    for position, offer in enumerate(offers):
-        request = alternates.request_of(offer)
+        return selections
+    for position, selection in enumerate(selections):
+        request = alternates.request_of(selection)
         if request and held.includes(allocations.amounts_of(request)):
-            return offers[position:]
-    return offers
+            return selections[position:]
+    return selections

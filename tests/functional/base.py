@@ -170,6 +170,12 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
     def configure(self):
         """Set options that services read when they start."""
 
+    def restart_conductor(self):
+        """Have the conductor read its switches again."""
+        self.conductor.stop()
+        self.conductor = self.start_service('conductor')
+        self.tasks = self.conductor.manager.compute_task_mgr
+
     def start_scheduler(self, host):
         return self.useFixture(
             nova_fixtures.ServiceFixture('scheduler', host)

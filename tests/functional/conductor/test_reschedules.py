@@ -12,7 +12,7 @@ from nova.db.main import api as db
 from nova.scheduler import utils as scheduler_utils
 from oslo_db import exception as db_exc
 
-from nova_saferaces.conductor import group_check
+from nova_saferaces.conductor import group_policy
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -67,15 +67,19 @@ class Retry(RescheduleTestCase):
         retry = {'num_attempts': 1, 'hosts': [['host0', 'host0']]}
         self.assertEqual([retry, retry], self.sent)
 
-    def test_no_retry_for_a_forced_host_one_attempt_or_when_off(self):
+    def test_no_retry_for_a_forced_host_or_one_attempt(self):
         self.disable_novas_first_count()
         self.boot(availability_zone=':host0')
-        self.options(ensure_retry=False)
-        self.boot()
-        self.options(ensure_retry=True)
         self.flags(max_attempts=1, group='scheduler')
         self.boot()
-        self.assertEqual([None] * 3, self.sent)
+        self.assertEqual([None] * 2, self.sent)
+
+    def test_switched_off_no_retry_is_added(self):
+        self.options(ensure_retry=False)
+        self.restart_conductor()
+        self.disable_novas_first_count()
+        self.boot()
+        self.assertEqual([None], self.sent)
 
     def test_max_attempts_is_honoured(self):
         self.flags(max_attempts=2, group='scheduler')
@@ -318,7 +322,7 @@ class GroupPolicyInACell(GroupPolicy):
     def setUp(self):
         super().setUp()
         self.stub_out(
-            f'{group_check.__name__}.schema',
+            f'{group_policy.__name__}.schema',
             types.SimpleNamespace(is_available=lambda: False),
         )
 
@@ -349,7 +353,7 @@ class GroupPolicyInACell(GroupPolicy):
         def unreachable():
             raise db_exc.DBConnectionError()
 
-        group_check.schema.is_available = unreachable
+        group_policy.schema.is_available = unreachable
         self.fail_each_first_spawn()
         server = self.boot(hints=self.make_group('anti-affinity'))
         self.assertEqual('ACTIVE', server['status'])

@@ -83,6 +83,7 @@ class Builds(TimeoutTestCase):
 
     def test_switched_off_it_is_sent_once(self):
         self.options(resend_requests=False)
+        self.restart_conductor()
         self.time_out(1)
         self.assertEqual('ERROR', self.boot()['status'])
         self.assertEqual(['scheduler'], self.topics)
