@@ -17,6 +17,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import error_messages
 from nova_saferaces.api import unbuilt
+from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
@@ -119,7 +120,7 @@ def states_of(
             for row in conn.execute(_STATES, {'uuids': chunk})
         ]
 
-    answers = servers.ask_cells(context, read_cell, cell_uuids, cell0=True)
+    answers = cells.ask_cells(context, read_cell, cell_uuids, cell0=True)
     return {row.uuid: row for rows in answers.values() for row in rows}
 
 

@@ -19,7 +19,9 @@ from oslo_config import cfg
 from nova_saferaces import conf
 from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import leases
@@ -215,14 +217,14 @@ class Members:
 
     def _recorded_hosts(self, member: servers.Server) -> list[str]:
         hosts = [member.host]
-        move = member.move
-        if move and member.is_moving:
-            if move.kind != 'evacuation':
-                hosts.insert(0, move.source)
+        migration = member.migration
+        if migration and member.is_moving:
+            if migration.kind != 'evacuation':
+                hosts.insert(0, migration.source)
             # Without a node, the destination is only a wish.
-            if move.destination_node and member.uuid not in self._placing:
-                hosts.append(move.destination)
-            if move.status == 'reverting':
+            if migration.destination_node and member.uuid not in self._placing:
+                hosts.append(migration.destination)
+            if migration.status == 'reverting':
                 hosts.reverse()
         return [host for host in hosts if host]
 
@@ -235,8 +237,8 @@ class Members:
             if not self._is_dry_run:
                 leases.revoke_if_expired(entry.lease_name)
             held = allocations.read(self._context, entry.instance_uuid)
-            if not held.includes(
-                entry.facts.claim, entry.facts.kept
+            if not rules.includes(
+                held.amounts, entry.facts.claim, entry.facts.kept
             ) and not any(
                 now.id == entry.id and now.writer_is_alive
                 for now in claim_journal.of_servers([entry.instance_uuid])
@@ -257,10 +259,9 @@ class Members:
         return servers.look_up(self._context, uuids)
 
     def _hosts_of(self, providers: Collection[str]) -> list[str]:
-        answers = servers.ask_cells(
-            self._context, lambda _, conn: servers.hosts_of(conn, providers)
-        )
-        return [host for hosts in answers.values() for host in hosts]
+        is_held = cells.NODES.c.uuid.in_(list(providers))
+        answers = cells.find_nodes(self._context, is_held)
+        return [node.host for nodes in answers.values() for node in nodes]
 
 
 def with_members(group: Any, more: Iterable[str]) -> Any:

@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any
 
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 
@@ -195,16 +196,16 @@ def _is_in_flight(entry: claim_journal.Entry, server: servers.Server) -> bool:
             server.vm_state == 'building' and server.task_state is None
         )
         return server.awaits_first_host or being_claimed
-    if (server.epoch, server.host) != (facts.epoch, facts.source):
+    if not rules.is_as_requested(server, facts):
         return False
     if facts.source is None:
         return server.task_state in ('unshelving', 'spawning')
-    move = server.move
-    if move and not move.is_open:
+    migration = server.migration
+    if migration and not migration.is_open:
         return False
     if (
-        move
-        and move.destination_node
+        migration
+        and migration.destination_node
         and facts.demand.keys() & {'numa', 'pci'}
     ):
         return False  # The destination has set its CPUs and devices aside.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 import dataclasses
+import datetime
+import email.utils
 import time
 from typing import Any, Dict
 
+from nova.context import RequestContext
 from nova.scheduler.client import report
 from oslo_log import log as logging
 
@@ -17,6 +20,8 @@ LOG = logging.getLogger(__name__)
 
 # The last microversion that does not ask for consumer generations.
 _WITHOUT_GENERATIONS = '1.27'
+# The first with consumer types.
+_WITH_TYPES = '1.38'
 
 #: Amounts by provider and resource class.
 Amounts = Dict[str, Dict[str, int]]
@@ -27,14 +32,9 @@ class Allocations:
     amounts: Amounts = dataclasses.field(default_factory=dict)
     generation: int | None = None
     owner: tuple[str, str] | None = None
-
-    def includes(self, claim: Amounts, kept: Sequence[str] = ()) -> bool:
-        """Whether `claim` was added to the `kept` providers."""
-        return bool(claim) and all(
-            self.amounts.get(provider) == amounts
-            or (provider in kept and provider in self.amounts)
-            for provider, amounts in claim.items()
-        )
+    # Only `read_in_detail` fills these.
+    changed_at: datetime.datetime | None = None
+    consumer_type: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,28 +60,49 @@ def as_request(amounts: Amounts) -> dict[str, Any]:
     }
 
 
-def addition(consumer: str, before: Allocations, claim: Amounts) -> Change:
-    """Add `claim`. As in Nova, a provider already held is not doubled."""
-    return Change(consumer, before, {**claim, **before.amounts})
+def read(context: RequestContext, consumer: str) -> Allocations:
+    return _parse(placement.Client().read(context, f'/allocations/{consumer}'))
 
 
-def read(context: Any, consumer: str) -> Allocations:
-    body = placement.Client().read(context, f'/allocations/{consumer}')
+def read_in_detail(context: RequestContext, consumer: str) -> Allocations:
+    url = f'/allocations/{consumer}'
+    response = placement.Client().ask(context, url, _WITH_TYPES)
+    body = placement.json_of(response, url)
     if not body['allocations']:
         return Allocations()
-    return Allocations(
-        amounts_of(body),
-        body['consumer_generation'],
-        (body['project_id'], body['user_id']),
+    stamp = email.utils.parsedate_to_datetime(
+        response.headers['Last-Modified']
+    )
+    kind = body['consumer_type']
+    return dataclasses.replace(
+        _parse(body),
+        changed_at=stamp.replace(tzinfo=None),
+        consumer_type=None if kind == 'unknown' else kind,
     )
 
 
-def consumers_on(context: Any, provider: str) -> set[str]:
+def _parse(body: placement.Json) -> Allocations:
+    if not body['allocations']:
+        return Allocations()
+    owner = body['project_id'], body['user_id']
+    return Allocations(amounts_of(body), body['consumer_generation'], owner)
+
+
+def set_type(
+    context: RequestContext, consumer: str, consumer_type: str
+) -> None:
+    client, url = placement.Client(), f'/allocations/{consumer}'
+    body = client.read(context, url, _WITH_TYPES)
+    body['consumer_type'] = consumer_type
+    client.replace(context, url, body, _WITH_TYPES)
+
+
+def consumers_on(context: RequestContext, provider: str) -> set[str]:
     url = f'/resource_providers/{provider}/allocations'
     return set(placement.Client().read(context, url)['allocations'])
 
 
-def delete(context: Any, consumer: str) -> bool:
+def delete(context: RequestContext, consumer: str) -> bool:
     """Free all that a dead consumer holds; False if that was nothing."""
     response = placement.Client().delete(
         f'/allocations/{consumer}', global_request_id=context.global_id
@@ -92,7 +113,7 @@ def delete(context: Any, consumer: str) -> bool:
 
 
 def write(
-    context: Any,
+    context: RequestContext,
     changes: Sequence[Change],
     owner: tuple[str, str],
     check_leases: Callable[[], None] = lambda: None,
@@ -111,7 +132,7 @@ def write(
 
 
 def _write_over_empty_consumers(
-    context: Any,
+    context: RequestContext,
     changes: Sequence[Change],
     owner: tuple[str, str],
     check_leases: Callable[[], None],
@@ -144,7 +165,7 @@ def _patience(changes: Sequence[Change]) -> float:
 
 
 def _post(
-    context: Any,
+    context: RequestContext,
     changes: Sequence[Change],
     owner: tuple[str, str],
     generations: bool = True,

@@ -15,12 +15,14 @@ import copy
 import functools
 import os
 import time
-from typing import Any
+from typing import Any, Dict
 import weakref
 
+from keystoneauth1 import adapter as ks_adapter
 from keystoneauth1 import exceptions as ks_exc
 from keystoneauth1 import loading
 from keystoneauth1 import session
+from nova.context import RequestContext
 from nova.scheduler.client import report
 from oslo_config import cfg
 import requests
@@ -30,6 +32,9 @@ from nova_saferaces import errors
 
 CONF = cfg.CONF
 
+Json = Dict[str, Any]
+
+_VERSION = report.CONSUMER_GENERATION_VERSION
 # A read that fails sooner than this is tried again.
 _PATIENCE = 1.5
 _NEVER_CONNECTED = (
@@ -37,7 +42,7 @@ _NEVER_CONNECTED = (
     urllib3.exceptions.ConnectTimeoutError,
 )
 
-_pools: weakref.WeakKeyDictionary[Any, tuple[int, session.Session]] = (
+_pools: weakref.WeakKeyDictionary[object, tuple[int, session.Session]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -61,7 +66,7 @@ class Client(report.SchedulerReportClient):
         except ks_exc.ClientException as error:
             raise errors.PlacementUnavailable(str(error)) from error
 
-    def get(self, *args: Any, **kwargs: Any) -> Any:
+    def get(self, *args: Any, **kwargs: Any) -> requests.Response:
         give_up = time.monotonic() + _PATIENCE
         while True:
             try:
@@ -71,30 +76,64 @@ class Client(report.SchedulerReportClient):
                     raise
                 time.sleep(_PATIENCE / 3)
 
-    def post(self, *args: Any, **kwargs: Any) -> Any:
+    def post(self, *args: Any, **kwargs: Any) -> requests.Response:
         return _checked(super().post, *args, **kwargs)
 
-    def put(self, *args: Any, **kwargs: Any) -> Any:
+    def put(self, *args: Any, **kwargs: Any) -> requests.Response:
         return _checked(super().put, *args, **kwargs)
 
-    def delete(self, *args: Any, **kwargs: Any) -> Any:
+    def delete(self, *args: Any, **kwargs: Any) -> requests.Response:
         return _checked(super().delete, *args, **kwargs)
 
-    def read(self, context: Any, url: str) -> Any:
-        """The JSON at `url`, which must exist."""
-        response = self.get(
-            url,
-            version=report.CONSUMER_GENERATION_VERSION,
-            global_request_id=context.global_id,
+    def ask(
+        self, context: RequestContext, url: str, version: str = _VERSION
+    ) -> requests.Response:
+        """GET `url` under the request's ID."""
+        return self.get(
+            url, version=version, global_request_id=context.global_id
         )
-        if response.status_code != 200:
-            raise errors.PlacementUnavailable(
-                f'GET {url}: HTTP {response.status_code}'
-            )
-        return response.json()
+
+    def read(
+        self, context: RequestContext, url: str, version: str = _VERSION
+    ) -> Json:
+        """The JSON at `url`, which must exist."""
+        return json_of(self.ask(context, url, version), url)
+
+    def read_or_none(
+        self, context: RequestContext, url: str, version: str = _VERSION
+    ) -> Json | None:
+        """As `read`, but None for a 404."""
+        response = self.ask(context, url, version)
+        return None if response.status_code == 404 else json_of(response, url)
+
+    def replace(
+        self,
+        context: RequestContext,
+        url: str,
+        body: Json,
+        version: str = _VERSION,
+    ) -> None:
+        """PUT `body`, which names the generation that it replaces."""
+        response = self.put(
+            url, body, version=version, global_request_id=context.global_id
+        )
+        if response.status_code == 409:
+            raise errors.ConcurrentChange()
+        if not response:
+            raise errors.WriteRefused(' '.join(response.text.split()))
 
 
-def _checked(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def json_of(response: requests.Response, url: str) -> Json:
+    if response.status_code != 200:
+        raise errors.PlacementUnavailable(
+            f'GET {url}: HTTP {response.status_code}'
+        )
+    return response.json()
+
+
+def _checked(
+    call: Callable[..., requests.Response], *args: Any, **kwargs: Any
+) -> requests.Response:
     try:
         response = call(*args, **kwargs)
     except ks_exc.ClientException as error:
@@ -105,7 +144,7 @@ def _checked(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return response
 
 
-def _adapter(timeout: float, reads_back: bool) -> Any:
+def _adapter(timeout: float, reads_back: bool) -> ks_adapter.Adapter:
     stock = report.report_client_singleton()
     adapter = copy.copy(stock._client)
     pid, pool = _pools.get(stock, (None, None))

@@ -1,89 +1,52 @@
-"""What Nova's databases say about servers, read in bulk."""
+"""What Nova's databases say about servers and their migrations."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-import contextlib
+from collections.abc import Collection, Iterable
 import dataclasses
-import threading
-import time
-from typing import Any
+import datetime
 
-from nova import context as nova_context
 from nova import objects
 from nova.compute import task_states
 from nova.compute import vm_states
+from nova.context import RequestContext
 from nova.db.api import models as api_models
-from nova.db.main import api as cell_db
 from nova.db.main import models as cell_models
-from nova.objects import cell_mapping
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import cells
+from nova_saferaces.cloud.cells import NODES
 from nova_saferaces.db import engine
+from nova_saferaces.db import outages
 
-CELL0 = cell_mapping.CellMapping.CELL0_UUID
-
-_CELLS = api_models.CellMapping.__table__
-_MAPPINGS = api_models.InstanceMapping.__table__
+BUILD_REQUESTS = api_models.BuildRequest.__table__
+MAPPINGS = api_models.InstanceMapping.__table__
 INSTANCES = cell_models.Instance.__table__
 MIGRATIONS = cell_models.Migration.__table__
-NODES = cell_models.ComputeNode.__table__
+_CELLS = api_models.CellMapping.__table__
 
-_MAPPED = (
-    sa.select(
-        _MAPPINGS.c.instance_uuid, _MAPPINGS.c.queued_for_delete, _CELLS.c.uuid
-    )
-    .select_from(_MAPPINGS.outerjoin(_CELLS))
-    .where(_MAPPINGS.c.instance_uuid.in_(engine.many('uuids')))
-)
-# One statement, or a move that ends meanwhile would show on no host.
-_MOVES = sa.and_(
-    MIGRATIONS.c.instance_uuid == INSTANCES.c.uuid,
-    MIGRATIONS.c.deleted == 0,
-)
-_WITH_MOVES = (
-    sa.select(
-        INSTANCES.c.uuid,
-        INSTANCES.c.host,
-        INSTANCES.c.node,
-        INSTANCES.c.vm_state,
-        INSTANCES.c.task_state,
-        MIGRATIONS.c.uuid.label('move_uuid'),
-        MIGRATIONS.c.migration_type,
-        MIGRATIONS.c.status,
-        MIGRATIONS.c.source_compute,
-        MIGRATIONS.c.dest_compute,
-        MIGRATIONS.c.dest_node,
-        (INSTANCES.c.launched_at >= MIGRATIONS.c.created_at).label('spawned'),
-    )
-    .select_from(INSTANCES.outerjoin(MIGRATIONS, _MOVES))
-    .where(INSTANCES.c.deleted == 0)
-    .where(INSTANCES.c.uuid.in_(engine.many('uuids')))
-    .order_by(MIGRATIONS.c.id)
-)
-
-# Shorter than Nova's minute, which a request spends on a hung cell anyway.
-_CELL_TIMEOUT = 15
-
-# Background reads under way: their cell and start.
-_background_reads: dict[object, tuple[str, float]] = {}
-_this_thread = threading.local()
-
+#: Statuses of a migration. Not `finished`: that resize can still be reverted.
+SUCCEEDED = ('completed', 'confirmed', 'done')
 _FAILED = ('cancelled', 'error', 'failed')
-# Not `finished`: an unconfirmed resize can still go back.
-_OVER = (*_FAILED, 'completed', 'confirmed', 'done', 'reverted')
+_OVER = (*SUCCEEDED, *_FAILED, 'reverted')
 
 
 @dataclasses.dataclass(frozen=True)
-class Move:
+class Migration:
     uuid: str
     kind: str
     status: str
     source: str | None
     destination: str | None
     destination_node: str | None
-    #: Whether the server has been launched since the move began.
-    has_spawned: bool = False
+    #: Whether the server has been launched since the migration began.
+    has_spawned: bool | None = None
+
+    # Only `read_in_detail` fills these.
+    id: int = 0
+    source_node: str | None = None
+    deleted: bool = False
+    changed_at: datetime.datetime | None = None
 
     @property
     def is_open(self) -> bool:
@@ -107,29 +70,56 @@ class Server:
     nodename: str | None = None
     vm_state: str | None = None
     task_state: str | None = None
-    #: Its newest migration.
-    move: Move | None = None
+    #: Oldest first.
+    migrations: tuple[Migration, ...] = ()
+
+    # Only `read_in_detail` fills these.
+    node_uuid: str | None = None
+    power_state: int | None = None
+    vcpus: int = 0
+    memory_mb: int = 0
+    project_id: str = ''
+    user_id: str = ''
+    changed_at: datetime.datetime | None = None
+    deleted_at: datetime.datetime | None = None
 
     @property
     def is_buried(self) -> bool:
-        return self.cell_uuid == CELL0
+        return self.cell_uuid == cells.CELL0
+
+    @property
+    def migration(self) -> Migration | None:
+        """The newest."""
+        return self.migrations[-1] if self.migrations else None
+
+    @property
+    def open_migrations(self) -> list[Migration]:
+        """Newest first. One left open before a later one worked is over."""
+        found = []
+        for migration in reversed(self.migrations):
+            if migration.is_open and not migration.deleted:
+                found.append(migration)
+            elif not migration.is_open and not migration.has_failed:
+                break
+        return found
 
     @property
     def epoch(self) -> str | None:
-        """Changes whenever a move begins."""
-        return self.move.uuid if self.move else None
+        """The UUID of its newest migration, so it changes as a move begins."""
+        return self.migration.uuid if self.migration else None
 
     @property
     def is_moving(self) -> bool:
-        """Unlike `move.is_open`, not for a migration that was cut short."""
-        if not self.move or not self.move.is_open:
+        """Unlike `migration.is_open`, false if the move was cut short."""
+        migration = self.migration
+        if not migration or not migration.is_open:
             return False
         task = self.task_state or ''
-        if self.move.kind == 'live-migration':
+        if migration.kind == 'live-migration':
             return bool(task == task_states.MIGRATING)
-        if self.move.kind == 'evacuation':
+        if migration.kind == 'evacuation':
             # Its task state ends a moment before its host changes.
-            return task.startswith('rebuild') or self.move.has_spawned
+            return task.startswith('rebuild') or bool(migration.has_spawned)
         return task.startswith('resize') or self.vm_state == vm_states.RESIZED
 
     @property
@@ -140,12 +130,79 @@ class Server:
         return self.vm_state in (None, 'building')
 
 
+def last_change(table: sa.Table) -> sa.ColumnElement[datetime.datetime]:
+    return sa.func.coalesce(table.c.updated_at, table.c.created_at)
+
+
+#: The instance mappings of the servers in the parameter `uuids`.
+MAPPED = (
+    sa.select(
+        MAPPINGS.c.instance_uuid, MAPPINGS.c.queued_for_delete, _CELLS.c.uuid
+    )
+    .select_from(MAPPINGS.outerjoin(_CELLS))
+    .where(MAPPINGS.c.instance_uuid.in_(engine.many('uuids')))
+)
+
+# A column is named for its field of Server or, after `m_`, of Migration. It
+# is one statement, or a move that ends meanwhile would show on no host.
+_SERVERS = (
+    sa.select(
+        INSTANCES.c.uuid,
+        INSTANCES.c.host,
+        INSTANCES.c.node.label('nodename'),
+        INSTANCES.c.vm_state,
+        INSTANCES.c.task_state,
+        MIGRATIONS.c.uuid.label('m_uuid'),
+        MIGRATIONS.c.migration_type.label('m_kind'),
+        MIGRATIONS.c.status.label('m_status'),
+        MIGRATIONS.c.source_compute.label('m_source'),
+        MIGRATIONS.c.dest_compute.label('m_destination'),
+        MIGRATIONS.c.dest_node.label('m_destination_node'),
+        (INSTANCES.c.launched_at >= MIGRATIONS.c.created_at).label(
+            'm_has_spawned'
+        ),
+    )
+    .where(INSTANCES.c.uuid.in_(engine.many('uuids')))
+    .order_by(MIGRATIONS.c.id)
+)
+_ITS_MIGRATIONS = MIGRATIONS.c.instance_uuid == INSTANCES.c.uuid
+_ITS_NODE = sa.and_(
+    NODES.c.host == INSTANCES.c.host,
+    NODES.c.hypervisor_hostname == INSTANCES.c.node,
+    NODES.c.deleted == 0,
+)
+_LIVE = _SERVERS.select_from(
+    INSTANCES.outerjoin(
+        MIGRATIONS, sa.and_(_ITS_MIGRATIONS, MIGRATIONS.c.deleted == 0)
+    )
+).where(INSTANCES.c.deleted == 0)
+_IN_DETAIL = _SERVERS.select_from(
+    INSTANCES.outerjoin(NODES, _ITS_NODE).outerjoin(
+        MIGRATIONS, _ITS_MIGRATIONS
+    )
+).add_columns(
+    (INSTANCES.c.deleted != 0).label('deleted'),
+    NODES.c.uuid.label('node_uuid'),
+    INSTANCES.c.power_state,
+    INSTANCES.c.vcpus,
+    INSTANCES.c.memory_mb,
+    INSTANCES.c.project_id,
+    INSTANCES.c.user_id,
+    last_change(INSTANCES).label('changed_at'),
+    INSTANCES.c.deleted_at,
+    MIGRATIONS.c.id.label('m_id'),
+    MIGRATIONS.c.source_node.label('m_source_node'),
+    (MIGRATIONS.c.deleted != 0).label('m_deleted'),
+    last_change(MIGRATIONS).label('m_changed_at'),
+)
+
+
 def look_up(
-    context: Any,
+    context: RequestContext,
     instance_uuids: Collection[str],
-    cells: Collection[Any] | None = None,
+    among: Collection[objects.CellMapping] | None = None,
 ) -> dict[str, Server]:
-    """Given `cells`, other cells are taken to be unreachable."""
+    """A cell that is not `among` those given is taken to be unreachable."""
     found = look_up_mappings(instance_uuids)
     by_cell: dict[str, list[str]] = {}
     for server in found.values():
@@ -153,148 +210,99 @@ def look_up(
             by_cell.setdefault(server.cell_uuid, []).append(server.uuid)
     if not by_cell:
         return found
-
-    def read(cell_uuid: str, conn: sa.engine.Connection) -> list[Any]:
-        return instance_rows(conn, by_cell[cell_uuid])
-
-    answers = ask_cells(context, read, by_cell, among=cells)
-    for cell_uuid, uuids in by_cell.items():
-        rows = answers.get(cell_uuid)
+    answers = cells.ask_cells(
+        context,
+        lambda cell, conn: _read(conn, _LIVE, by_cell[cell], cell),
+        by_cell,
+        among=among,
+    )
+    for cell, uuids in by_cell.items():
         for uuid in uuids:
-            # Gone from its cell, unless a row says otherwise below.
-            found[uuid] = dataclasses.replace(
-                found[uuid],
-                reachable=rows is not None,
-                deleted=found[uuid].deleted or rows is not None,
-            )
-        for row in rows or ():
-            found[row.uuid] = from_row(row, cell_uuid)
+            if cell not in answers:
+                found[uuid] = dataclasses.replace(found[uuid], reachable=False)
+            else:
+                gone = Server(uuid, True, cell, deleted=True)
+                found[uuid] = answers[cell].get(uuid, gone)
     return found
 
 
-def look_up_one(context: Any, instance_uuid: str) -> Server:
+def look_up_one(context: RequestContext, instance_uuid: str) -> Server:
     return look_up(context, [instance_uuid])[instance_uuid]
-
-
-def look_up_in_cell(
-    context: Any, instance_uuids: Collection[str]
-) -> dict[str, Server]:
-    """Those of the servers that are in the cell that `context` points at."""
-    rows = in_cell(context, lambda conn: instance_rows(conn, instance_uuids))
-    return {row.uuid: from_row(row, context.cell_uuid) for row in rows}
 
 
 def look_up_mappings(instance_uuids: Collection[str]) -> dict[str, Server]:
     """As `look_up`, but only what the API database knows."""
     found = {uuid: Server(uuid) for uuid in instance_uuids}
     for chunk in engine.chunks(found):
-        for uuid, deleted, cell_uuid in engine.rows(_MAPPED, uuids=chunk):
+        for uuid, deleted, cell_uuid in engine.rows(MAPPED, uuids=chunk):
             found[uuid] = Server(uuid, True, cell_uuid, bool(deleted))
     return found
 
 
-def instance_rows(
-    conn: sa.engine.Connection, instance_uuids: Iterable[str]
-) -> list[Any]:
-    """Live instances joined to their migrations, each one's newest last."""
-    return [
-        row
-        for chunk in engine.chunks(instance_uuids)
-        for row in conn.execute(_WITH_MOVES, {'uuids': chunk})
-    ]
-
-
-def from_row(row: Any, cell_uuid: str | None) -> Server:
-    move = None
-    if row.move_uuid:
-        move = Move(
-            row.move_uuid,
-            row.migration_type,
-            row.status,
-            row.source_compute,
-            row.dest_compute,
-            row.dest_node,
-            bool(row.spawned),
-        )
-    return Server(
-        row.uuid,
-        tracked=True,
-        cell_uuid=cell_uuid,
-        host=row.host,
-        nodename=row.node,
-        vm_state=row.vm_state,
-        task_state=row.task_state,
-        move=move,
+def look_up_in_cell(
+    context: RequestContext, instance_uuids: Collection[str]
+) -> dict[str, Server]:
+    """Those of the servers that live in the cell that `context` points at."""
+    return cells.in_cell(
+        context,
+        lambda conn: _read(conn, _LIVE, instance_uuids, context.cell_uuid),
     )
 
 
-def hosts_of(
-    conn: sa.engine.Connection, provider_uuids: Collection[str]
-) -> list[str]:
-    """The hosts of those providers that are this cell's compute nodes."""
-    query = sa.select(NODES.c.host).where(
-        NODES.c.deleted == 0, NODES.c.uuid.in_(list(provider_uuids))
+def look_up_one_in_cell(context: RequestContext, uuid: str) -> Server:
+    """Needs no API database, so any conductor can. Waits out an outage."""
+    deleted = sa.select(INSTANCES.c.id).where(
+        INSTANCES.c.uuid == uuid, INSTANCES.c.deleted != 0
     )
-    return list(conn.execute(query).scalars())
+
+    def read(conn: sa.Connection) -> Server:
+        if found := _read(conn, _LIVE, [uuid], context.cell_uuid):
+            return found[uuid]
+        if conn.execute(deleted).first():
+            return Server(uuid, deleted=True)
+        # It may be in another cell, so its absence proves nothing.
+        return Server(uuid, vm_state='unknown')
+
+    return outages.ride_out(lambda: cells.in_cell(context, read))
 
 
-def in_cell(context: Any, read: Callable[[sa.engine.Connection], Any]) -> Any:
-    """Run `read` on the cell database that `context` points at."""
-    manager = cell_db.get_context_manager(context)
-    with manager.reader.connection.using(context) as conn:
-        return read(conn)
-
-
-@contextlib.contextmanager
-def in_background() -> Iterator[None]:
-    """Within, a cell that has such a read stuck is not asked again.
-
-    Nova has few threads for reading cells, and requests need them.
-    """
-    _this_thread.reads = _background_reads
-    try:
-        yield
-    finally:
-        del _this_thread.reads
-
-
-def ask_cells(
-    context: Any,
-    read: Callable[[str, sa.engine.Connection], Any],
-    cell_uuids: Collection[str] | None = None,
-    cell0: bool = False,
-    among: Iterable[Any] | None = None,
-) -> dict[str, Any]:
-    """Run `read` on cells at once. One that fails is left out.
-
-    A caller that has the cell mappings at hand saves a query with `among`.
-    """
-    if among is None:
-        among = objects.CellMappingList.get_all(context)
-    reads = getattr(_this_thread, 'reads', {})
-    overdue = time.monotonic() - _CELL_TIMEOUT
-    hung = {uuid for uuid, began in reads.copy().values() if began < overdue}
-    cells = [
-        cell
-        for cell in among
-        if (cell0 or not cell.is_cell0())
-        and cell.uuid not in hung
-        and (cell_uuids is None or cell.uuid in cell_uuids)
-    ]
-
-    def ask(cell_context: Any) -> Any:
-        uuid, token = cell_context.cell_uuid, object()
-        reads[token] = (uuid, time.monotonic())
-        try:
-            return in_cell(cell_context, lambda conn: read(uuid, conn))
-        finally:
-            del reads[token]
-
-    answers = nova_context.scatter_gather_cells(
-        context, cells, _CELL_TIMEOUT, ask
+def read_in_detail(
+    context: RequestContext, instance_uuids: Collection[str]
+) -> dict[str, Server]:
+    """As `look_up_in_cell`, with all fields and with what is deleted."""
+    cell = context.cell_uuid
+    return cells.in_cell(
+        context, lambda conn: _read(conn, _IN_DETAIL, instance_uuids, cell)
     )
+
+
+def _read(
+    conn: sa.Connection,
+    query: sa.Select,
+    instance_uuids: Iterable[str],
+    cell_uuid: str | None,
+) -> dict[str, Server]:
+    servers = {}
+    migrations: dict[str, list[Migration]] = {}
+    for chunk in engine.chunks(instance_uuids):
+        result = conn.execute(query, {'uuids': chunk})
+        names = list(result.keys())
+        of_migration = [name for name in names if name.startswith('m_')]
+        for row in result:
+            fields = dict(zip(names, row))
+            its = {name[2:]: fields.pop(name) for name in of_migration}
+            servers[fields['uuid']] = fields
+            # Very old migrations have neither a UUID nor a type.
+            if its['uuid'] or its.get('id'):
+                its['kind'] = its['kind'] or 'migration'
+                migration = Migration(**its)
+                migrations.setdefault(fields['uuid'], []).append(migration)
     return {
-        cell_uuid: answer
-        for cell_uuid, answer in answers.items()
-        if not nova_context.is_cell_failure_sentinel(answer)
+        uuid: Server(
+            tracked=True,
+            cell_uuid=cell_uuid,
+            migrations=tuple(migrations.get(uuid, ())),
+            **fields,
+        )
+        for uuid, fields in servers.items()
     }

@@ -14,6 +14,7 @@ from oslo_log import log as logging
 
 from nova_saferaces import errors
 from nova_saferaces.claims import groups
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.conductor import group_policy
 
@@ -101,12 +102,11 @@ class _Claim:
             held = self._read()
             if self._is_in(held):
                 return True
-            # What a server with no host holds is the claim of the host that
-            # failed, which could not reach placement to give it back.
-            self._kept = {} if self._has_no_host else held.amounts
-            change = allocations.Change(
-                self.instance_uuid, held, {**self.amounts, **self._kept}
+            self._kept = rules.kept_on_reschedule(
+                held.amounts, self._has_no_host
             )
+            after = rules.with_claim(self._kept, self.amounts)
+            change = allocations.Change(self.instance_uuid, held, after)
             try:
                 self.is_ours = True
                 allocations.write(self.context, [change], self._owner)
@@ -129,9 +129,9 @@ class _Claim:
             allocations.write(self.context, [change], self._owner)
 
     def _is_in(self, held: allocations.Allocations) -> bool:
-        if self._has_no_host:
-            return held.amounts == self.amounts
-        return held.includes(self.amounts)
+        return rules.holds_alternate(
+            held.amounts, self.amounts, self._has_no_host
+        )
 
     def _read(self) -> allocations.Allocations:
         return allocations.read(self.context, self.instance_uuid)

@@ -19,6 +19,7 @@ from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.claims import groups
+from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import failures
 from nova_saferaces.conductor import group_policy
@@ -204,7 +205,7 @@ def _find_instance(
     context: RequestContext, uuid: str, host: str | None
 ) -> tuple[objects.Instance | None, objects.CellMapping | None]:
     """The server's record and cell, if it got as far as having them."""
-    candidates = [objects.CellMapping.get_by_uuid(context, servers.CELL0)]
+    candidates = [objects.CellMapping.get_by_uuid(context, cells.CELL0)]
     if host:
         with contextlib.suppress(exception.HostMappingNotFound):
             mapping = objects.HostMapping.get_by_host(context, host)

@@ -45,7 +45,7 @@ class Releaser:
         """
 
         def free() -> None:
-            server = release.look_up_in_cell(context, uuid)
+            server = servers.look_up_one_in_cell(context, uuid)
             if server.deleted:
                 release.free_deleted(context, uuid)
             elif server.task_state == 'deleting':

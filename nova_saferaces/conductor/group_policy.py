@@ -24,6 +24,7 @@ from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import outages
@@ -176,7 +177,7 @@ def _await_records(context: RequestContext, node_uuid: str) -> None:
         }
 
     while time.monotonic() < deadline:
-        consumers -= servers.in_cell(context, recorded)
+        consumers -= cells.in_cell(context, recorded)
         if not consumers:
             return
         time.sleep(_POLL)
@@ -206,7 +207,7 @@ class _MembersInCell(groups.Members):
             _METADATA.c.key == _GROUP_KEY,
             _METADATA.c.value == group.uuid,
         )
-        noted = servers.in_cell(
+        noted = cells.in_cell(
             self._context, lambda conn: conn.execute(query).scalars().all()
         )
         return groups.with_members(group, noted)
@@ -215,7 +216,5 @@ class _MembersInCell(groups.Members):
         return servers.look_up_in_cell(self._context, uuids)
 
     def _hosts_of(self, providers: Collection[str]) -> list[str]:
-        hosts: list[str] = servers.in_cell(
-            self._context, lambda conn: servers.hosts_of(conn, providers)
-        )
-        return hosts
+        is_held = cells.NODES.c.uuid.in_(list(providers))
+        return [node.host for node in cells.nodes(self._context, is_held)]

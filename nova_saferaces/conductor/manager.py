@@ -21,8 +21,8 @@ from oslo_service import periodic_task
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
-from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
+from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import failures
@@ -52,7 +52,7 @@ class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
         self.additional_endpoints.remove(self.compute_task_mgr)
         self.compute_task_mgr = ComputeTaskManager()
         self.additional_endpoints.append(self.compute_task_mgr)
-        self._sweeper = sweep.Sweeper()
+        self._sweeper = sweep.Sweeper(conf.Switches.read())
 
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
@@ -222,7 +222,9 @@ class ComputeTaskManager(manager.ComputeTaskManager):
         **kwargs: Any,
     ) -> None:
         """Also free the claim of a server that no host has taken."""
-        if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
+        if servers.look_up_one_in_cell(
+            context, instance.uuid
+        ).awaits_first_host:
             self.releaser.free_unbuilt(context, instance.uuid)
         super()._cleanup_when_reschedule_fails(
             context, instance, *args, **kwargs

@@ -91,7 +91,9 @@ class Move(operation.Operation):
         """Safe to repeat, also after another move has begun."""
         if not self._context.cell_uuid:
             self._target_cell(self._context, self._instance)
-        server = release.look_up_in_cell(self._context, self._instance.uuid)
+        server = servers.look_up_one_in_cell(
+            self._context, self._instance.uuid
+        )
         if server.deleted or server.host != self._source:
             return
         if not self._is_latest():
@@ -126,7 +128,7 @@ class Move(operation.Operation):
 
         An evacuation left `accepted` has its source destroy the guest.
         """
-        move = server.move
+        move = server.migration
         if self._is_unshelve or not move or not move.is_open:
             return True
         is_resize = move.kind in ('migration', 'resize')
@@ -154,8 +156,8 @@ class Move(operation.Operation):
         if not self._tasks.releaser.is_on:
             return
         context, uuid = self._context, self._instance.uuid
-        server = release.look_up_in_cell(context, uuid)
-        move = server.move
+        server = servers.look_up_one_in_cell(context, uuid)
+        move = server.migration
         has_failed = move and move.has_failed and move.source == server.host
         if server.host != self._source or (server.host and not has_failed):
             return

@@ -11,7 +11,7 @@ from nova.context import RequestContext
 from oslo_log import log as logging
 
 from nova_saferaces import errors
-from nova_saferaces.claims import release
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
@@ -51,7 +51,7 @@ class Reschedule(operation.Operation):
         try:
             group = operation.group_of(self._tasks, self._spec)
             if host_lists and self._tasks.switches.idempotent_claims:
-                server = release.look_up_in_cell(context, uuid)
+                server = servers.look_up_one_in_cell(context, uuid)
                 if _has_moved_on(server, properties):
                     LOG.warning('Dropping a repeated reschedule of %s', uuid)
                     return
@@ -79,7 +79,9 @@ class Reschedule(operation.Operation):
     def _fail(self, error: Exception) -> None:
         """Fail a server that Nova would leave in BUILD for ever."""
         context, instance = self._context, self._instance
-        if release.look_up_in_cell(context, instance.uuid).awaits_first_host:
+        if servers.look_up_one_in_cell(
+            context, instance.uuid
+        ).awaits_first_host:
             fail = self._tasks._cleanup_when_reschedule_fails
             args = (context, instance, error, self._spec, self._networks)
             failures.while_handling(error, fail, *args)
@@ -109,6 +111,8 @@ def _from_held(
         return selections
     for position, selection in enumerate(selections):
         request = alternates.request_of(selection)
-        if request and held.includes(allocations.amounts_of(request)):
+        if request and rules.includes(
+            held.amounts, allocations.amounts_of(request)
+        ):
             return selections[position:]
     return selections

@@ -17,8 +17,8 @@ from oslo_log import log as logging
 import sqlalchemy as sa
 
 from nova_saferaces import errors
+from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import placement
-from nova_saferaces.cloud import servers
 from nova_saferaces.db import cleanups
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
@@ -144,23 +144,18 @@ def _is_member(context: Any, aggregate_uuid: str, host: str) -> bool:
 
 def _node_names(context: Any, host: str) -> list[str]:
     try:
-        cells = [objects.HostMapping.get_by_host(context, host).cell_mapping]
+        mapped = [objects.HostMapping.get_by_host(context, host).cell_mapping]
     except exception.HostMappingNotFound:
-        cells = objects.CellMappingList.get_all(context)
-    wanted = {cell.uuid for cell in cells if not cell.is_cell0()}
-    nodes = servers.NODES
-    query = sa.select(nodes.c.hypervisor_hostname, nodes.c.host).where(
-        nodes.c.deleted == 0, nodes.c.host == host
-    )
-    answers = servers.ask_cells(
-        context, lambda _, conn: conn.execute(query).all(), wanted
-    )
+        mapped = objects.CellMappingList.get_all(context)
+    wanted = {cell.uuid for cell in mapped if not cell.is_cell0()}
+    is_its_node = cells.NODES.c.host == host
+    answers = cells.find_nodes(context, is_its_node, wanted)
     names = [
-        row.hypervisor_hostname
-        for rows in answers.values()
-        for row in rows
+        node.name
+        for nodes in answers.values()
+        for node in nodes
         # MySQL also ignores accents and trailing spaces.
-        if row.host.lower() == host.lower()
+        if node.host.lower() == host.lower()
     ]
     if not names and wanted - answers.keys():
         raise errors.CellDown(', '.join(sorted(wanted - answers.keys())))

@@ -41,7 +41,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         finally:
             manager.host_manager = stock
         self._driver = driver_class(self)
-        self._sweeper = sweep.Sweeper()
+        self._sweeper = sweep.Sweeper(conf.Switches.read())
         self._auditor = periodic.Auditor()
         self._topic: resend_server.Topic | None = None
 

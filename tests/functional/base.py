@@ -24,7 +24,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import conf
 from nova_saferaces import fixture
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
 from nova_saferaces.tools.demo import cells
@@ -387,13 +387,15 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         from nova_saferaces.recovery import sweep
 
         if self.protected:
-            sweep.run(nova_context.get_admin_context())
+            sweep.Sweeper(conf.Switches.read()).run(
+                nova_context.get_admin_context()
+            )
 
 
 def _busy_servers():
     """From the databases, since polling the API would starve the services."""
     busy = {row[0] for row in engine.rows(_UNBUILT)}
-    answers = servers.ask_cells(
+    answers = cell_dbs.ask_cells(
         nova_context.get_admin_context(),
         lambda _, conn: conn.execute(_BUSY).scalars().all(),
         cell0=True,

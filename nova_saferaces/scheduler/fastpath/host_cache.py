@@ -16,14 +16,14 @@ from nova.scheduler import host_manager
 from oslo_log import log as logging
 import sqlalchemy as sa
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler.hosts import host_state
 
 LOG = logging.getLogger(__name__)
 
-_NODES = servers.NODES
+_NODES = cell_dbs.NODES
 _SERVICES = models.Service.__table__
 _SERVICE_FIELDS = [
     column.name
@@ -121,7 +121,7 @@ class CellCache:
         self, cell_context: Any, node_uuids: Collection[str] | None
     ) -> dict[str, Any]:
         """Each node's state, with its service. They are not to be changed."""
-        index, nodes, services = servers.in_cell(
+        index, nodes, services = cell_dbs.in_cell(
             cell_context, lambda conn: self._read(conn, node_uuids)
         )
         now = time.monotonic()
@@ -254,17 +254,16 @@ class HostCache:
 
         self._began[read] = time.monotonic()
         try:
-            answers = nova_context.scatter_gather_cells(
-                context, cells, nova_context.CELL_TIMEOUT, read
+            answers = cell_dbs.scatter(
+                context, cells, read, nova_context.CELL_TIMEOUT
             )
         finally:
             self._last_took = time.monotonic() - self._began.pop(read)
         states = {}
-        for cell_uuid, answer in answers.items():
-            if nova_context.is_cell_failure_sentinel(answer):
-                LOG.warning('Cell %s gave no compute nodes', cell_uuid)
-            else:
-                states.update(answer)
+        for answer in answers.values():
+            states.update(answer)
+        for cell_uuid in {cell.uuid for cell in cells} - answers.keys():
+            LOG.warning('Cell %s gave no compute nodes', cell_uuid)
         self._evict()
         return states
 

@@ -14,6 +14,7 @@ from nova import exception
 from nova import objects
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
 
@@ -76,7 +77,7 @@ class InstanceLists:
 
         cell = self._cells[cell_uuid]
         with nova_context.target_cell(self._context, cell) as cell_context:
-            return cell_context, servers.in_cell(cell_context, read)
+            return cell_context, cell_dbs.in_cell(cell_context, read)
 
 
 def expected(instance_uuid: str) -> Any:

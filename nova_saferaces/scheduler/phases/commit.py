@@ -14,6 +14,7 @@ from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.db import claim_journal
 from nova_saferaces.scheduler import alternates
@@ -120,7 +121,7 @@ def _write(
 ) -> None:
     request = attempt.request
     changes = [
-        allocations.addition(
+        rules.addition(
             entry.instance_uuid,
             standings[entry.instance_uuid].held,
             entry.facts.claim,

@@ -13,6 +13,7 @@ from nova import objects
 from nova_saferaces import errors
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
+from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
@@ -115,7 +116,7 @@ def _standing(
 
     pending = [entry for entry in ours if entry.state == claim_journal.PENDING]
     for entry in seen or reversed(ours):
-        if held.includes(entry.facts.claim, entry.facts.kept):
+        if rules.includes(held.amounts, entry.facts.claim, entry.facts.kept):
             doubtful = [other for other in pending if other is not entry]
             return Standing(server, held, entry.facts.kept, entry, doubtful)
 
@@ -162,7 +163,11 @@ def _is_over(
         entry.facts.key == request.key and entry.state != claim_journal.PENDING
         for entry in ours
     )
-    failed = server.move and server.move.has_failed and not server.task_state
+    failed = (
+        server.migration
+        and server.migration.has_failed
+        and not server.task_state
+    )
     return bool(server.deleted or answered_and_undone or failed)
 
 

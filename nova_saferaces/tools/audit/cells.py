@@ -10,7 +10,7 @@ from nova import objects
 from nova.db.main import api as cell_db
 import sqlalchemy as sa
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells as cell_dbs
 
 
 class Cells:
@@ -43,7 +43,7 @@ class Cells:
         for cell in self.mappings if among is None else among:
             if cell in self.down or cell in failed:
                 continue
-            answers = servers.ask_cells(
+            answers = cell_dbs.ask_cells(
                 self._context,
                 lambda _, conn: conn.execute(query).all(),
                 cell0=True,

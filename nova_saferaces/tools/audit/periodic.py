@@ -14,7 +14,7 @@ from oslo_log import log as logging
 from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces import metrics
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 from nova_saferaces.tools.audit import findings
@@ -70,7 +70,7 @@ class Auditor:
 
     def _run(self, context: Any) -> None:
         try:
-            with servers.in_background():
+            with cells.in_background():
                 run(context)
         except Exception as error:
             LOG.warning('The audit failed: %s', error_messages.describe(error))

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from nova.db.api import models as api_models
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.cloud import servers
+from nova_saferaces.cloud.cells import NODES
 from nova_saferaces.cloud.servers import INSTANCES
 from nova_saferaces.cloud.servers import MIGRATIONS
-from nova_saferaces.cloud.servers import NODES
 from nova_saferaces.db import engine
 from nova_saferaces.tools.audit.cells import Cells
 
@@ -36,7 +37,7 @@ UNSETTLED = ('building', 'deleted', 'resized')
 
 
 @dataclasses.dataclass(frozen=True)
-class Move(servers.Move):
+class Move(servers.Migration):
     id: int = 0
     source_node: str | None = None
     is_deleted: bool = False
@@ -61,7 +62,7 @@ class Row(NamedTuple):
 
     @property
     def is_buried(self) -> bool:
-        return self.cell == servers.CELL0
+        return self.cell == cell_dbs.CELL0
 
     @property
     def open_moves(self) -> list[Move]:

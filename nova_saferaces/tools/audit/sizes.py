@@ -11,7 +11,7 @@ from nova.network import model as network
 from nova.scheduler import utils as scheduler_utils
 import sqlalchemy as sa
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 
 _DISKS = cell_models.BlockDeviceMapping.__table__
 _OF_CHILD_PROVIDERS = frozenset({'VGPU', 'MEM_ENCRYPTION_CONTEXT'})
@@ -61,7 +61,7 @@ def _boots_from_volume(cell_context: Any, instance: Any) -> bool:
         _DISKS.c.boot_index == 0,
         _DISKS.c.deleted == 0,
     )
-    root = servers.in_cell(
+    root = cells.in_cell(
         cell_context, lambda conn: conn.execute(query).first()
     )
     return root[0] == 'volume' if root else not instance.image_ref

@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from nova_saferaces import errors
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
-from nova_saferaces.cloud.servers import CELL0
+from nova_saferaces.cloud.cells import CELL0
 from nova_saferaces.db import engine
 from nova_saferaces.tools.audit import outcomes
 from nova_saferaces.tools.audit import records

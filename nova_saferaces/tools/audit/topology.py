@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from nova_saferaces.cloud import allocations
-from nova_saferaces.cloud.servers import NODES
+from nova_saferaces.cloud.cells import NODES
 from nova_saferaces.tools.audit.cells import Cells
 
 

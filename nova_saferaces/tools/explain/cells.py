@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces import threads
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.cloud import servers
 from nova_saferaces.tools import connectivity
 
@@ -40,7 +41,7 @@ class Cells:
         self.silent: dict[str, str] = {}
 
     def nodes(self) -> dict[str, Node]:
-        table = servers.NODES
+        table = cell_dbs.NODES
         query = sa.select(
             table.c.uuid, table.c.host, table.c.hypervisor_hostname
         ).where(table.c.deleted == 0)
@@ -95,6 +96,6 @@ class Cells:
 
     def _in_cell(self, cell: Any, query: Any) -> list[Any]:
         with nova_context.target_cell(self._context, cell) as cell_context:
-            return servers.in_cell(
+            return cell_dbs.in_cell(
                 cell_context, lambda conn: conn.execute(query).all()
             )

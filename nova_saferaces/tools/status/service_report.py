@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import error_messages
 from nova_saferaces import threads
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 from nova_saferaces.tools.status import broker
 from nova_saferaces.tools.status import leases
 from nova_saferaces.tools.status import report
@@ -162,7 +162,7 @@ def _services_in(context: Any, cell: Any) -> list[_Service]:
         _SERVICES.c.deleted == 0, _SERVICES.c.binary.in_(_KINDS)
     )
     with nova_context.target_cell(context, cell) as cell_context:
-        rows = servers.in_cell(
+        rows = cells.in_cell(
             cell_context, lambda conn: conn.execute(query).fetchall()
         )
     liveness = servicegroup.API()

@@ -4,7 +4,7 @@ import fixtures
 from nova import objects
 from nova.scheduler import rpcapi
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import leases
 from tests.functional import base
@@ -238,7 +238,7 @@ class Mirror(AggregateTestCase):
 
     def test_a_host_in_a_cell_that_is_down_is_left_for_later(self):
         aggregate = self.make('a')
-        with fixtures.MockPatchObject(servers, 'in_cell', side_effect=OSError):
+        with fixtures.MockPatchObject(cells, 'in_cell', side_effect=OSError):
             self.add(aggregate, 'host0')
             self.sweep()
         self.assertEqual([], self.in_placement(aggregate))

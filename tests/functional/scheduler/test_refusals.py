@@ -4,7 +4,7 @@ import fixtures
 from nova import context as nova_context
 from nova import objects
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -139,13 +139,13 @@ class Cells(base.Cloud):
         cell = self.cell_mappings['cell2'].uuid
 
         def ask():
-            return servers.ask_cells(self.new_context(), lambda *a: 1, [cell])
+            return cells.ask_cells(self.new_context(), lambda *a: 1, [cell])
 
-        sweep = servers.in_background()(ask)
-        self.wrap(servers, 'in_cell', stuck.before)
+        sweep = cells.in_background()(ask)
+        self.wrap(cells, 'in_cell', stuck.before)
         first = interleave.start(sweep)
         stuck.wait_until_reached()
-        with fixtures.MockPatchObject(servers, '_CELL_TIMEOUT', 0):
+        with fixtures.MockPatchObject(cells, 'TIMEOUT', 0):
             self.assertEqual({}, sweep())
         self.assertEqual({cell: 1}, ask())
         stuck.open()

@@ -14,7 +14,7 @@ from oslo_db import exception as db_exc
 from oslo_utils import timeutils
 import sqlalchemy as sa
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells
 from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler.fastpath import host_cache
 from nova_saferaces.scheduler.hosts import host_state
@@ -174,7 +174,7 @@ class WithRows(Freshness, Cached):
                 raise db_exc.DBConnectionError()
             return real(context, read)
 
-        self.wrap(servers, 'in_cell', connect)
+        self.wrap(cells, 'in_cell', connect)
 
         self.assertEqual(['a'], self.offered())
         self.assertEqual({'a'}, set(self.states()))

@@ -9,7 +9,7 @@ from nova import context as nova_context
 from nova import objects
 import testtools
 
-from nova_saferaces.cloud import servers
+from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.tools.audit import cells
 
 TIMEOUT = 1
@@ -40,8 +40,8 @@ class CellsTest(testtools.TestCase):
         ]
         self.replace(objects.CellMappingList, 'get_all', lambda _: mappings)
         self.replace(nova_context, 'target_cell', target_cell)
-        self.replace(servers, 'in_cell', in_cell)
-        self.replace(servers, '_CELL_TIMEOUT', TIMEOUT)
+        self.replace(cell_dbs, 'in_cell', in_cell)
+        self.replace(cell_dbs, 'TIMEOUT', TIMEOUT)
 
         cloud = cells.Cells(nova_context.get_admin_context())
         for _ in range(2):
