@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lab import support_config
 from lab.cloud import Lab
 from lab.spec import Settings
-from nova_saferaces.probes import bench
+from nova_saferaces.probes import environment
 from nova_saferaces.probes import project
 
 # Fewer than the lab has hosts.
@@ -26,7 +26,7 @@ _REGISTERED = (
 class Variant(NamedTuple):
     probe: str
     set_up: Callable[[Lab], contextlib.AbstractContextManager[None]]
-    placement_limit: int = bench.DEFAULT_PLACEMENT_LIMIT
+    placement_limit: int = environment.DEFAULT_PLACEMENT_LIMIT
 
 
 def _placement_counting(lab: Lab) -> contextlib.AbstractContextManager[None]:

@@ -111,18 +111,20 @@ def _mirrored(
         if (
             not lease
             or not aggregate
-            or aggregate_sync.has(aggregate, host) == joins
+            or aggregate_sync.has_host(aggregate, host) == joins
         ):
             yield
             return
-        note = aggregate_sync.owe(aggregate.uuid, host, joins)
+        note = aggregate_sync.record_change(aggregate.uuid, host, joins)
         finish = functools.partial(
             _finish_mirror, context, aggregate.uuid, host, note, lease
         )
         try:
             yield
         except exception.InvalidAggregateAction:
-            aggregate_sync.forget(note)  # Refused before anything was written.
+            aggregate_sync.forget_change(
+                note
+            )  # Refused before anything was written.
             raise
         except exception.NovaException:
             finish()
@@ -145,9 +147,9 @@ def _finish_mirror(
     lease: leases.Lease,
 ) -> None:
     try:
-        aggregate_sync.settle(context, note, aggregate_uuid, host)
+        aggregate_sync.finish_change(context, note, aggregate_uuid, host)
         lease.check()
-        aggregate_sync.forget(note)
+        aggregate_sync.forget_change(note)
     except Exception as error:
         LOG.warning(
             "Placement's aggregates for host %s are left to the sweep: %r",

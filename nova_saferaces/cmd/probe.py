@@ -28,8 +28,8 @@ class Probe(command.Command):
     """
 
     def get_parser(self, prog_name: str) -> Any:
-        from nova_saferaces.probes import bench
         from nova_saferaces.probes import catalog
+        from nova_saferaces.probes import environment
         from nova_saferaces.probes import hosts
 
         parser = super().get_parser(prog_name)
@@ -69,7 +69,7 @@ class Probe(command.Command):
         parser.add_argument(
             '--timeout',
             type=_positive,
-            default=bench.DEFAULT_TIMEOUT,
+            default=environment.DEFAULT_TIMEOUT,
             metavar='SECONDS',
             help='longest wait for servers to build or go '
             '(default: %(default)s)',
@@ -77,7 +77,7 @@ class Probe(command.Command):
         parser.add_argument(
             '--placement-limit',
             type=_positive,
-            default=bench.DEFAULT_PLACEMENT_LIMIT,
+            default=environment.DEFAULT_PLACEMENT_LIMIT,
             metavar='N',
             help="the cloud's [scheduler] max_placement_results, for "
             'beyond-limit (default: %(default)s)',
@@ -114,14 +114,14 @@ class Probe(command.Command):
         return EXIT_UNKNOWN
 
     def _probe(self, args: argparse.Namespace) -> int:
-        from nova_saferaces.probes import bench as bench_api
         from nova_saferaces.probes import catalog
         from nova_saferaces.probes import cloud
+        from nova_saferaces.probes import environment
         from nova_saferaces.probes import output
         from nova_saferaces.probes import runner
 
         names = list(dict.fromkeys(args.probe or catalog.DEFAULT))
-        bench = bench_api.Bench(
+        env = environment.Environment(
             cloud.connect(args.os_cloud),
             hosts=args.host,
             image=args.image,
@@ -129,20 +129,20 @@ class Probe(command.Command):
             placement_limit=args.placement_limit,
             progress=self._say,
         )
-        self._say(output.plan(bench, names, args.trials))
+        self._say(output.plan(env, names, args.trials))
         if not args.yes and not self._confirmed():
             self._say('Nothing was created. To go ahead unasked, pass --yes.')
             return EXIT_UNKNOWN
 
         def stop() -> None:
-            bench.stop.request()
+            env.stop.request()
             self._say('Stopping, and removing what was created...')
 
         try:
             with _on_stop_signal(stop):
-                report = runner.run_on(bench, names, args.trials)
+                report = runner.run_on(env, names, args.trials)
         finally:
-            for what, why in bench.ledger.leftovers.items():
+            for what, why in env.cleanup.leftovers.items():
                 self._say(f'LEFT BEHIND: {what}: {why}')
         render = output.as_json if args.format == 'json' else output.as_table
         print(render(report), file=self.app.stdout)

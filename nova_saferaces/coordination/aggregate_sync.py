@@ -8,11 +8,11 @@ finish a change that a crash or an outage cut short.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 import uuid
 
 from nova import exception
 from nova import objects
+from nova.context import RequestContext
 from oslo_log import log as logging
 import sqlalchemy as sa
 
@@ -31,21 +31,21 @@ LEASE = 'aggregates'
 
 # A write that timed out may still be running in placement, so a sweep that
 # finds all well this soon after the change looks again next time.
-_DOUBT = 120
+_RECHECK_FOR = 120
 
-# A note's id starts with one of these, unless release 0.2 wrote it.
+# A change's id starts with one of these, unless release 0.2 wrote it.
 _JOINS, _LEAVES = '+', '-'
 
 
-def owe(aggregate_uuid: str, host: str, joins: bool = True) -> str:
-    """Note that this membership is about to change; returns the note's id."""
-    note = (_JOINS if joins else _LEAVES) + uuid.uuid4().hex[1:]
+def record_change(aggregate_uuid: str, host: str, joins: bool = True) -> str:
+    """Record a change of membership before it is made, and return its id."""
+    change_id = (_JOINS if joins else _LEAVES) + uuid.uuid4().hex[1:]
 
     def insert(conn: sa.engine.Connection) -> None:
-        conn.execute(MIRRORS.delete().where(MIRRORS.c.id == note))
+        conn.execute(MIRRORS.delete().where(MIRRORS.c.id == change_id))
         conn.execute(
             MIRRORS.insert().values(
-                id=note,
+                id=change_id,
                 aggregate_uuid=aggregate_uuid,
                 host=host,
                 created_at=engine.Now(),
@@ -53,42 +53,44 @@ def owe(aggregate_uuid: str, host: str, joins: bool = True) -> str:
         )
 
     engine.write(insert)
-    return note
+    return change_id
 
 
-def forget(note: str) -> None:
+def forget_change(change_id: str) -> None:
     cleanups.run(
-        f'forget aggregate change {note}',
-        lambda: engine.change(MIRRORS.delete().where(MIRRORS.c.id == note)),
+        f'forget aggregate change {change_id}',
+        lambda: engine.change(
+            MIRRORS.delete().where(MIRRORS.c.id == change_id)
+        ),
     )
 
 
-def has(aggregate: objects.Aggregate, host: str) -> bool:
+def has_host(aggregate: objects.Aggregate, host: str) -> bool:
     # MySQL ignores case, and finds the nodes of host1 under HOST1.
     return host.lower() in {member.lower() for member in aggregate.hosts}
 
 
-def settle(
-    context: Any,
-    note: str,
+def finish_change(
+    context: RequestContext,
+    change_id: str,
     aggregate_uuid: str,
     host: str,
     node_names: Sequence[str] | None = None,
 ) -> None:
     """Finish a change that Nova made, or undo one that it did not make."""
     is_member = _is_member(context, aggregate_uuid, host)
-    if note.startswith(_JOINS) and not is_member:
+    if change_id.startswith(_JOINS) and not is_member:
         return
     if node_names is None:
         node_names = _node_names(context, host)
-    if note.startswith(_LEAVES) and is_member:
+    if change_id.startswith(_LEAVES) and is_member:
         # Nova takes only the first node out of placement before it commits.
         node_names = node_names[:1]
     copy_membership(context, aggregate_uuid, host, node_names)
 
 
 def copy_membership(
-    context: Any,
+    context: RequestContext,
     aggregate_uuid: str,
     host: str,
     node_names: Sequence[str] | None = None,
@@ -110,39 +112,49 @@ def copy_membership(
             LOG.warning('Node %s has no resource provider', node_name)
 
 
-def finish_interrupted(context: Any) -> None:
+def finish_interrupted(context: RequestContext) -> None:
     age = (engine.Now() - MIRRORS.c.created_at).label('age')
-    for note in engine.rows(sa.select(MIRRORS, age)):
+    for change in engine.rows(sa.select(MIRRORS, age)):
         try:
-            _finish(context, note)
+            _finish(context, change)
         except (exception.NovaException, errors.CellDown) as error:
-            LOG.warning('Cannot mirror host %s: %r', note.host, error)
+            LOG.warning(
+                'Cannot sync the aggregates of host %s: %r', change.host, error
+            )
 
 
-def _finish(context: Any, note: Any) -> None:
+def _finish(context: RequestContext, change: sa.Row) -> None:
     # Before the lease, so that a cell that is down holds up nobody else.
-    node_names = _node_names(context, note.host)
+    node_names = _node_names(context, change.host)
     with leases.hold(LEASE, wait=1) as lease:
-        still_owed = sa.select(MIRRORS.c.id).where(MIRRORS.c.id == note.id)
-        if engine.rows(still_owed):
-            settle(
-                context, note.id, note.aggregate_uuid, note.host, node_names
+        still_pending = sa.select(MIRRORS.c.id).where(
+            MIRRORS.c.id == change.id
+        )
+        if engine.rows(still_pending):
+            finish_change(
+                context,
+                change.id,
+                change.aggregate_uuid,
+                change.host,
+                node_names,
             )
             lease.check()
-            if note.age > engine.milliseconds(_DOUBT):
-                forget(note.id)
+            if change.age > engine.milliseconds(_RECHECK_FOR):
+                forget_change(change.id)
 
 
-def _is_member(context: Any, aggregate_uuid: str, host: str) -> bool:
+def _is_member(
+    context: RequestContext, aggregate_uuid: str, host: str
+) -> bool:
     try:
-        return has(
+        return has_host(
             objects.Aggregate.get_by_uuid(context, aggregate_uuid), host
         )
     except exception.AggregateNotFound:
         return False
 
 
-def _node_names(context: Any, host: str) -> list[str]:
+def _node_names(context: RequestContext, host: str) -> list[str]:
     try:
         mapped = [objects.HostMapping.get_by_host(context, host).cell_mapping]
     except exception.HostMappingNotFound:

@@ -80,7 +80,7 @@ class Entry:
         return self.write_id, self.instance_uuid
 
 
-def _query(condition: Any, answers: bool = False) -> Any:
+def _query(condition: sa.ColumnElement, answers: bool = False) -> sa.Select:
     writer = sa.and_(
         LEASES.c.name == CLAIMS.c.lease_name,
         LEASES.c.owner == CLAIMS.c.lease_owner,
@@ -103,7 +103,7 @@ def _query(condition: Any, answers: bool = False) -> Any:
     )
 
 
-def _is_open_or_new() -> Any:
+def _is_open_or_new() -> sa.ColumnElement:
     cutoff = engine.Now() - sa.bindparam('max_age', type_=sa.BigInteger)
     is_open = sa.or_(CLAIMS.c.state == PENDING, CLAIMS.c.state == CLAIMED)
     ids = sa.select(CLAIMS.c.write_id, CLAIMS.c.instance_uuid)
@@ -147,7 +147,7 @@ def add(entries: Sequence[Entry], held: Sequence[leases.Lease] = ()) -> None:
             lease.check(conn)
         write = {'write': entries[0].write_id}
         now, is_written = conn.execute(_NOW_AND_WRITTEN, write).one()
-        # There already if a commit's reply was lost.
+        # The rows exist if an earlier try committed but lost its reply.
         if not is_written:
             times = {'created_at': now, 'swept_at': now}
             conn.execute(_INSERT, [{**v, **times} for v in values])
@@ -199,29 +199,20 @@ def due_for_sweep() -> list[Entry]:
     waited = engine.Now() - CLAIMS.c.swept_at
     age_when_swept = CLAIMS.c.swept_at - CLAIMS.c.created_at
     return _select(
-        sa.and_(
-            CLAIMS.c.state.in_((PENDING, ABANDONED)),
-            waited * 4 >= age_when_swept,
-        )
+        CLAIMS.c.state.in_((PENDING, ABANDONED)), waited * 4 >= age_when_swept
     )
 
 
 def purge(older_than: float, claimed_older_than: float) -> None:
-    def older(seconds: float) -> Any:
+    def older(seconds: float) -> sa.ColumnElement:
         cutoff = engine.Now() - engine.milliseconds(seconds)
         return CLAIMS.c.created_at < cutoff
 
-    remove(
-        _select(
-            sa.and_(
-                older(older_than),
-                sa.or_(CLAIMS.c.state != CLAIMED, older(claimed_older_than)),
-            )
-        )
-    )
+    is_over = sa.or_(CLAIMS.c.state != CLAIMED, older(claimed_older_than))
+    remove(_select(older(older_than), is_over))
 
 
-def _matches(entries: Iterable[Entry]) -> list[Any]:
+def _matches(entries: Iterable[Entry]) -> list[dict[str, object]]:
     by_write: dict[str, list[str]] = {}
     for entry in entries:
         by_write.setdefault(entry.write_id, []).append(entry.instance_uuid)
@@ -232,11 +223,11 @@ def _matches(entries: Iterable[Entry]) -> list[Any]:
     ]
 
 
-def _select(condition: Any) -> list[Entry]:
-    return _entries(_query(condition))
+def _select(*conditions: sa.ColumnElement) -> list[Entry]:
+    return _entries(_query(sa.and_(*conditions)))
 
 
-def _entries(query: Any, **values: Any) -> list[Entry]:
+def _entries(query: sa.Select, **values: object) -> list[Entry]:
     """Oldest first. To sort them, MariaDB would make a table on disk."""
     rows = sorted(engine.rows(query, **values), key=operator.itemgetter(-1))
     return [

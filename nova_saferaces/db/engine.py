@@ -39,9 +39,9 @@ def read(work: Callable[[sa.engine.Connection], T]) -> T:
 
 
 def read_together(reads: Callable[[], T]) -> T:
-    """Give all that `reads` reads one transaction, which is most of the cost.
+    """Run several reads in one transaction, since opening one costs the most.
 
-    It sees one moment, and must be safe to run twice.
+    They see the database at one moment, and must be safe to run twice.
     """
 
     def work(conn: sa.engine.Connection) -> T:
@@ -57,7 +57,7 @@ def read_together(reads: Callable[[], T]) -> T:
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
     def attempt() -> T:
         database = api_db.get_engine()
-        with pool_limit.seat(database.pool), database.connect() as conn:
+        with pool_limit.slot(database.pool), database.connect() as conn:
             return work(conn)
 
     return outages.ride_out(attempt)
@@ -68,24 +68,24 @@ def write(work: Callable[[sa.engine.Connection], T]) -> T:
 
     def attempt() -> T:
         transaction = api_db.context_manager.writer.connection.using(_Scope())
-        with pool_limit.seat(api_db.get_engine().pool), transaction as conn:
+        with pool_limit.slot(api_db.get_engine().pool), transaction as conn:
             return work(conn)
 
     return outages.ride_out(attempt, 'write')
 
 
-def rows(query: Any, **values: Any) -> list[Any]:
+def rows(query: sa.Select, **values: object) -> list[sa.Row]:
     """Building a statement costs more than running it, so those that every
     request needs are built once, and take `values`."""
     return read(lambda conn: conn.execute(query, values).fetchall())
 
 
-def change(statement: Any, **values: Any) -> int:
+def change(statement: sa.Executable, **values: object) -> int:
     """Run one statement and return how many rows it matched."""
     return write(lambda conn: conn.execute(statement, values).rowcount)
 
 
-def many(name: str) -> Any:
+def many(name: str) -> sa.BindParameter:
     """Stands for a list that is given when the statement is run."""
     return sa.bindparam(name, expanding=True)
 

@@ -14,7 +14,6 @@ import os
 import random
 import threading
 import time
-from typing import Any
 import uuid
 import weakref
 
@@ -40,6 +39,7 @@ _STALL = 3
 
 _NAME, _OWNER = sa.bindparam('our_name'), sa.bindparam('our_owner')
 _OURS = sa.and_(LEASES.c.name == _NAME, LEASES.c.owner == _OWNER)
+_HAS_EXPIRED = LEASES.c.expires_at <= engine.Now()
 _EXPIRY = engine.Now() + sa.bindparam('term', type_=sa.BigInteger)
 _TAKEN = {
     'owner': _OWNER,
@@ -49,17 +49,15 @@ _TAKEN = {
     'note': sa.bindparam('our_note'),
 }
 _CREATE = LEASES.insert().values(name=_NAME, **_TAKEN)
-# Our own row is there if a commit's reply was lost.
+# The row is already ours if an earlier try committed but lost its reply.
 _TAKE_OVER = (
     LEASES.update()
-    .where(LEASES.c.name == _NAME)
-    .where(sa.or_(LEASES.c.expires_at <= engine.Now(), _OURS))
+    .where(LEASES.c.name == _NAME, sa.or_(_HAS_EXPIRED, _OURS))
     .values(_TAKEN)
 )
 _RENEW = LEASES.update().where(_OURS).values(expires_at=_EXPIRY)
-_TOUCH = LEASES.update().where(_OURS).values(checks=LEASES.c.checks + 1)
+_CHECK = LEASES.update().where(_OURS).values(checks=LEASES.c.checks + 1)
 _RELEASE = LEASES.delete().where(_OURS)
-_HAS_EXPIRED = LEASES.c.expires_at <= engine.Now()
 _REVOKE = LEASES.delete().where(LEASES.c.name == _NAME, _HAS_EXPIRED)
 _HELD_FOR = sa.select(engine.Now() - LEASES.c.acquired_at).where(
     LEASES.c.name == _NAME, ~_HAS_EXPIRED
@@ -92,15 +90,17 @@ class Lease:
     def renew(self) -> bool:
         return bool(engine.change(_RENEW, term=self._term, **self._ours))
 
-    def check(self, transaction: Any = None) -> None:
+    def check(
+        self, transaction: sa.Connection | sa.orm.Session | None = None
+    ) -> None:
         """Raise LeaseLost unless the lease has been ours all along.
 
         Given a transaction, nobody can take the lease before that commits.
         """
         if transaction is None:
-            matched = engine.change(_TOUCH, **self._ours)
+            matched = engine.change(_CHECK, **self._ours)
         else:
-            matched = transaction.execute(_TOUCH, self._ours).rowcount
+            matched = transaction.execute(_CHECK, self._ours).rowcount
         if not matched:
             raise errors.LeaseLost(self.name)
 
@@ -134,7 +134,10 @@ def hold(
     done = threading.Event()
     try:
         threading.Thread(
-            target=_keep, args=(lease, done), name='lease', daemon=True
+            target=_keep_renewing,
+            args=(lease, done),
+            name='lease',
+            daemon=True,
         ).start()
         yield lease
     finally:
@@ -152,7 +155,7 @@ def live(prefix: str) -> dict[str, str | None]:
 
 
 def survivors(prefix: str) -> list[str | None]:
-    """The notes of such leases. An expired one is taken from its holder."""
+    """As `live`, but only the notes, and it revokes the expired leases."""
     query = sa.select(LEASES.c.name, LEASES.c.note, _HAS_EXPIRED).where(
         LEASES.c.name.startswith(prefix, autoescape=True)
     )
@@ -192,7 +195,7 @@ class _Queue:
 
     def __init__(self) -> None:
         self.head = threading.Lock()
-        self.places = threading.Semaphore(CONF.saferaces.lease_waiters)
+        self.slots = threading.Semaphore(CONF.saferaces.lease_waiters)
         self.is_stalled = False
 
 
@@ -204,13 +207,13 @@ _queues: weakref.WeakValueDictionary[str, _Queue] = (
 def _acquire(lease: Lease, deadline: float, is_optional: bool) -> None:
     # Two queues made at once for one name would only mean two pollers.
     queue = _queues.setdefault(lease.name, _Queue())
-    has_place = queue.places.acquire(blocking=False)
-    while not has_place:
+    has_slot = queue.slots.acquire(blocking=False)
+    while not has_slot:
         if is_optional or queue.is_stalled or time.monotonic() > deadline:
             raise errors.LeaseTimeout(lease.name)
-        has_place = queue.places.acquire(timeout=_SLOWEST_POLL)
+        has_slot = queue.slots.acquire(timeout=_SLOWEST_POLL)
     with contextlib.ExitStack() as stack:
-        stack.callback(queue.places.release)
+        stack.callback(queue.slots.release)
         if not queue.head.acquire(timeout=max(0, deadline - time.monotonic())):
             raise errors.LeaseTimeout(lease.name)
         stack.callback(queue.head.release)
@@ -232,7 +235,7 @@ def _poll(lease: Lease, deadline: float, queue: _Queue) -> None:
     queue.is_stalled = False
 
 
-def _keep(lease: Lease, done: threading.Event) -> None:
+def _keep_renewing(lease: Lease, done: threading.Event) -> None:
     term = lease.term
     last_renewal = time.monotonic() + CONF.saferaces.lease_max_hold - term
     while not done.wait(term / 3):

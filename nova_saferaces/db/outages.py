@@ -22,8 +22,8 @@ ERRORS = (db_exc.DBError, sa.exc.SQLAlchemyError)
 #: What a user is told.
 MESSAGE = 'The database is unavailable.'
 
-# MySQL's codes for passing faults that oslo.db has no exception for.
-_PASSING = (
+# MySQL's codes for transient faults that oslo.db has no exception for.
+_TRANSIENT = (
     1020,  # The row changed under the transaction.
     1040,  # Too many connections.
     1047,  # The Galera node is not ready.
@@ -35,12 +35,12 @@ _PASSING = (
     1927,  # The connection was killed.
 )
 # PostgreSQL's: read-only, shutting down, starting up.
-_PASSING_STATES = ('25006', '57P01', '57P03')
+_TRANSIENT_STATES = ('25006', '57P01', '57P03')
 
 # Even a caller that cannot wait gets past a deadlock or a stale connection.
 _LEAST_ATTEMPTS = 3
 # The most that the API and commands wait, since someone waits for them.
-_BRIEF = 10
+_SHORT_WAIT = 10
 _PAUSE = tenacity.wait_random_exponential(multiplier=0.02, max=2)
 
 _is_patient = False
@@ -50,7 +50,7 @@ _failing: dict[str, tuple[float, float]] = {}
 
 
 def be_patient() -> None:
-    """For a service that works on requests that were already accepted."""
+    """Wait the whole `database_wait`: this service has no user waiting."""
     global _is_patient
     _is_patient = True
 
@@ -58,12 +58,12 @@ def be_patient() -> None:
 @contextlib.contextmanager
 def not_waiting() -> Iterator[None]:
     """For work that can be done later, or done without."""
-    before = getattr(_this_thread, 'is_hurried', False)
-    _this_thread.is_hurried = True
+    before = getattr(_this_thread, 'skips_wait', False)
+    _this_thread.skips_wait = True
     try:
         yield
     finally:
-        _this_thread.is_hurried = before
+        _this_thread.skips_wait = before
 
 
 def ride_out(work: Callable[[], T], kind: str = 'read') -> T:
@@ -74,40 +74,44 @@ def ride_out(work: Callable[[], T], kind: str = 'read') -> T:
     """
     try:
         result = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_passing),
+            retry=tenacity.retry_if_exception(_is_transient),
             # Older releases of tenacity go by the name of the parameter.
             stop=lambda retry_state: _has_lasted(retry_state, kind),
             wait=_PAUSE,
             reraise=True,
         )(work)
     except sa.exc.DBAPIError as error:
-        if _is_passing(error):
+        if _is_transient(error):
             raise db_exc.DBConnectionError(error) from error
         raise
     _failing.pop(kind, None)
     return result
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, (db_exc.DBConnectionError, db_exc.DBDeadlock)):
         return True
     cause = getattr(getattr(error, 'inner_exception', error), 'orig', None)
     code = next(iter(getattr(cause, 'args', ())), None)
-    return code in _PASSING or getattr(cause, 'pgcode', '') in _PASSING_STATES
+    return (
+        code in _TRANSIENT or getattr(cause, 'pgcode', '') in _TRANSIENT_STATES
+    )
 
 
 def _has_lasted(state: tenacity.RetryCallState, kind: str) -> bool:
     now = time.monotonic()
     first, last = _failing.get(kind, (now, now))
-    if now - last > _BRIEF:
+    if now - last > _SHORT_WAIT:
         first = now  # That was another outage.
     _failing[kind] = (first, now)
     lasted = now - min(first, state.start_time)
-    return state.attempt_number >= _LEAST_ATTEMPTS and lasted >= _patience()
+    return (
+        state.attempt_number >= _LEAST_ATTEMPTS and lasted >= _longest_wait()
+    )
 
 
-def _patience() -> float:
-    if getattr(_this_thread, 'is_hurried', False):
+def _longest_wait() -> float:
+    if getattr(_this_thread, 'skips_wait', False):
         return 0
     wait: float = CONF.saferaces.database_wait
-    return wait if _is_patient else min(wait, _BRIEF)
+    return wait if _is_patient else min(wait, _SHORT_WAIT)

@@ -10,42 +10,41 @@ from collections.abc import Iterator, MutableMapping
 import contextlib
 import os
 import threading
-from typing import Any
 import weakref
 
 import sqlalchemy as sa
 
-# Then it overflows after all, so slow transactions shut no others out.
+# After so many seconds a caller goes ahead, so that slow ones block nobody.
 _WAIT = 0.25
 
 
-class _Seats:
+class _Slots:
     def __init__(self, count: int) -> None:
         self.pid = os.getpid()
         self.free = threading.Semaphore(count)
-        #: Whether a wait has run out since a seat was last given up.
+        #: Whether a wait has run out since a slot was last given up.
         self.are_stuck = False
 
 
-_seats: MutableMapping[Any, _Seats] = weakref.WeakKeyDictionary()
+_slots: MutableMapping[sa.pool.Pool, _Slots] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def seat(pool: sa.pool.Pool) -> Iterator[None]:
-    """Use one of the pool's connections within."""
+def slot(pool: sa.pool.Pool) -> Iterator[None]:
+    """Wait briefly until one of the pool's open connections is free."""
     if not isinstance(pool, sa.pool.QueuePool) or not pool.size():
         yield
         return
-    seats = _seats.get(pool)
-    # The threads that had seats at a fork are gone.
-    if seats is None or seats.pid != os.getpid():
-        seats = _seats[pool] = _Seats(pool.size())
-    if not seats.free.acquire(timeout=0 if seats.are_stuck else _WAIT):
-        seats.are_stuck = True
+    slots = _slots.get(pool)
+    # The threads that had slots at a fork are gone.
+    if slots is None or slots.pid != os.getpid():
+        slots = _slots[pool] = _Slots(pool.size())
+    if not slots.free.acquire(timeout=0 if slots.are_stuck else _WAIT):
+        slots.are_stuck = True
         yield
         return
     try:
         yield
     finally:
-        seats.are_stuck = False
-        seats.free.release()
+        slots.are_stuck = False
+        slots.free.release()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 import pathlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 import weakref
 
 from alembic import command
@@ -27,12 +27,12 @@ HEAD = '0001'
 VERSION_TABLE = 'saferaces_alembic_version'
 
 _VERSIONS = f'table {VERSION_TABLE}'
-_ready: weakref.WeakSet[Any] = weakref.WeakSet()
+_ready: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
 
 
 class _Missing(NamedTuple):
     name: str
-    #: None where making it anew would not bring back what it held or ensured.
+    #: None if it cannot simply be created again, as for a column or a key.
     definition: sa.Table | sa.Index | None = None
 
 
@@ -129,7 +129,9 @@ def _find_missing(conn: sa.engine.Connection) -> list[_Missing]:
     return lost
 
 
-def _missing_from(table: sa.Table, inspector: Any) -> Iterator[_Missing]:
+def _missing_from(
+    table: sa.Table, inspector: sa.Inspector
+) -> Iterator[_Missing]:
     columns = {each['name'] for each in inspector.get_columns(table.name)}
     for column in table.c:
         if column.name not in columns:

@@ -9,7 +9,7 @@ import itertools
 import pathlib
 import socket
 import time
-from typing import Any
+from typing import TextIO
 
 import prometheus_client
 from prometheus_client import core
@@ -43,11 +43,11 @@ _HISTOGRAMS = {
 
 
 class Collector:
-    def __init__(self, file: totals.File, findings_last: float) -> None:
+    def __init__(self, file: totals.File, findings_ttl: float) -> None:
         self._file = file
-        self._findings_last = findings_last
+        self._findings_ttl = findings_ttl
 
-    def collect(self) -> Iterator[Any]:
+    def collect(self) -> Iterator[core.Metric]:
         now = self._file.read()
         for event, (name, text) in _COUNTERS.items():
             counter = core.CounterMetricFamily(name, text, labels=['service'])
@@ -57,12 +57,14 @@ class Collector:
         for family, (name, text, label) in _HISTOGRAMS.items():
             yield _histogram(name, text, label, now.get(family, {}))
         when, counts = now.get('findings', (0, {}))
-        # The file outlives the schedulers, and the audit being turned off.
-        if time.time() - when < self._findings_last:
+        # The file keeps old findings after the audit has stopped running.
+        if time.time() - when < self._findings_ttl:
             yield _findings(counts)
 
 
-def _histogram(name: str, text: str, label: str, services: Any) -> Any:
+def _histogram(
+    name: str, text: str, label: str, services: totals.Totals
+) -> core.Metric:
     family = core.HistogramMetricFamily(name, text, labels=['service', label])
     bounds = [*(str(float(bound)) for bound in totals.BUCKETS), '+Inf']
     for service, series in services.items():
@@ -72,7 +74,7 @@ def _histogram(name: str, text: str, label: str, services: Any) -> Any:
     return family
 
 
-def _findings(counts: dict[str, int]) -> Any:
+def _findings(counts: dict[str, int]) -> core.Metric:
     findings = core.GaugeMetricFamily(
         'saferaces_audit_findings',
         'Findings of the last periodic audit.',
@@ -89,7 +91,7 @@ class Endpoint:
     ) -> None:
         self._address = (host, port)
         self._lock_path = lock
-        self._lock: Any = None
+        self._lock: TextIO | None = None
         self._listener: socket.socket | None = None
         registry = prometheus_client.CollectorRegistry()
         registry.register(collector)

@@ -22,7 +22,7 @@ LOG = logging.getLogger(__name__)
 
 _PAUSE = 1
 _AUDITS_MISSED = 3
-# Reached only if state_path hangs.
+# The queue grows this long only if state_path hangs.
 _MOST_UNSAVED = 100_000
 
 
@@ -31,7 +31,7 @@ class Recorder:
         options = CONF.saferaces
         host, port = options.metrics_listen, options.metrics_port
         self._service = service
-        # By machine, since state_path may be shared storage.
+        # One for each machine, since state_path may be shared storage.
         self._directory = pathlib.Path(
             CONF.state_path,
             'saferaces-metrics',
@@ -49,19 +49,19 @@ class Recorder:
         self._where = f'port {port} of {host}'
         self._queues: dict[int, collections.deque[Any]] = {}
         # Native threads leave these for a request's thread to log.
-        self._troubles: dict[str, Exception] = {}
-        self._told: set[str] = set()
+        self._errors: dict[str, Exception] = {}
+        self._logged: set[str] = set()
         self._take_port()
         # A counter must be seen at zero for its first rise to count.
         self.record('events', metrics.CONFLICT, 0)
 
-    def record(self, family: str, label: str, value: Any) -> None:
+    def record(self, family: str, label: str, value: totals.Sample) -> None:
         queue = self._queues.get(os.getpid())
         if queue is None:
             queue = self._start_in_this_process()
         queue.append((family, label, value))
-        if len(self._troubles) > len(self._told):
-            self._tell_troubles()
+        if len(self._errors) > len(self._logged):
+            self._log_errors()
 
     def _start_in_this_process(self) -> collections.deque[Any]:
         # No lock, which a fork could copy while it is held.
@@ -79,7 +79,7 @@ class Recorder:
     ) -> None:
         try:
             for _ in range(len(queue)):
-                totals.note(unsaved, self._service, *queue.popleft())
+                totals.add_sample(unsaved, self._service, *queue.popleft())
             if unsaved:
                 self._directory.mkdir(parents=True, exist_ok=True)
                 self._file.add(unsaved)
@@ -87,14 +87,14 @@ class Recorder:
         except BlockingIOError:
             pass  # Another process is saving; ours keep until next time.
         except Exception as error:
-            self._troubles[f'save metrics in {self._directory}'] = error
+            self._errors[f'save metrics in {self._directory}'] = error
 
     def _take_port(self) -> bool:
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             return self._endpoint.take_port()
         except OSError as error:
-            self._troubles[f'serve metrics on {self._where}'] = error
+            self._errors[f'serve metrics on {self._where}'] = error
             return False
 
     def _serve(self) -> None:
@@ -102,10 +102,10 @@ class Recorder:
             if self._take_port():
                 self._endpoint.serve()
         except Exception as error:
-            self._troubles[f'serve metrics on {self._where}'] = error
+            self._errors[f'serve metrics on {self._where}'] = error
 
-    def _tell_troubles(self) -> None:
-        for what, error in self._troubles.copy().items():
-            if what not in self._told:
-                self._told.add(what)
+    def _log_errors(self) -> None:
+        for what, error in self._errors.copy().items():
+            if what not in self._logged:
+                self._logged.add(what)
                 LOG.warning('Cannot %s, and keeps trying: %s', what, error)

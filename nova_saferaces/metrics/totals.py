@@ -13,7 +13,7 @@ import fcntl
 import itertools
 import json
 import pathlib
-from typing import Any, Dict
+from typing import Any, Dict, Tuple, Union
 
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
@@ -21,12 +21,14 @@ BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 #: histogram has its sum and then a count for each bucket. The family
 #: 'findings' is [time, {kind: count}] instead.
 Totals = Dict[str, Any]
+#: A count or seconds; for 'findings', the time and the counts by kind.
+Sample = Union[float, Tuple[float, Dict[str, int]]]
 
 
-def note(
-    totals: Totals, service: str, family: str, label: str, value: Any
+def add_sample(
+    totals: Totals, service: str, family: str, label: str, value: Sample
 ) -> None:
-    if family == 'findings':
+    if isinstance(value, tuple):
         totals[family] = list(value)
         return
     numbers = [value]

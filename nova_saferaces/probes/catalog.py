@@ -5,10 +5,8 @@ from __future__ import annotations
 from nova_saferaces.probes.races import aggregates
 from nova_saferaces.probes.races import base
 from nova_saferaces.probes.races import bursts
-from nova_saferaces.probes.races import claims
 from nova_saferaces.probes.races import groups
 from nova_saferaces.probes.races import membership
-from nova_saferaces.probes.races import quota
 from nova_saferaces.probes.races import weighing
 
 _ALL: list[type[base.Probe]] = [
@@ -18,7 +16,7 @@ _ALL: list[type[base.Probe]] = [
     membership.TwoZones,
     membership.Membership,
     bursts.MixedBurst,
-    claims.MultiCreate,
+    bursts.MultiCreate,
     groups.AntiAffinity,
     groups.AntiAffinitySurplus,
     groups.MaxPerHost,
@@ -26,7 +24,7 @@ _ALL: list[type[base.Probe]] = [
     weighing.SoftAntiAffinity,
     weighing.SoftAffinity,
     weighing.Spread,
-    quota.Quota,
+    bursts.Quota,
     bursts.ExactFill,
     aggregates.BeyondLimit,
 ]

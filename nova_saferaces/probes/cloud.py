@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 import dataclasses
-from typing import Any
+from typing import Any, Dict
 
+from keystoneauth1 import access
 from keystoneauth1 import adapter
 from keystoneauth1 import exceptions as ks_exceptions
 from keystoneauth1 import identity
 from keystoneauth1 import session as ks_session
 from openstack import config as sdk_config
+from openstack.config import cloud_region
 
 from nova_saferaces.probes import errors
 
@@ -20,6 +22,8 @@ PLACEMENT_MICROVERSION = '1.36'
 REQUEST_TIMEOUT = 180
 # Above the size of the largest burst.
 POOL_SIZE = 200
+
+Json = Dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Service:
         self,
         method: str,
         path: str,
-        body: Any = None,
-        query: dict[str, Any] | None = None,
+        body: Json | None = None,
+        query: Json | None = None,
         allow: Collection[int] = (),
     ) -> Reply:
         name = self._endpoint.service_type
@@ -82,14 +86,14 @@ class Service:
             )
         return reply
 
-    def get(self, path: str, **query: Any) -> Any:
+    def get(self, path: str, **query: object) -> Json:
         return self.request('GET', path, query=query).body
 
-    def post(self, path: str, body: Any) -> Any:
+    def post(self, path: str, body: Json) -> Json:
         return self.request('POST', path, body).body
 
-    def put(self, path: str, body: Any = None) -> Any:
-        return self.request('PUT', path, body).body
+    def put(self, path: str, body: Json | None = None) -> None:
+        self.request('PUT', path, body)
 
     def delete(self, path: str) -> None:
         self.request('DELETE', path, allow=[404])
@@ -98,7 +102,9 @@ class Service:
 class Cloud:
     """The APIs of one region, as one user in one project."""
 
-    def __init__(self, region: Any, auth: Any = None) -> None:
+    def __init__(
+        self, region: cloud_region.CloudRegion, auth: _Rescoped | None = None
+    ) -> None:
         self._region = region
         self._session = region.get_session()
         self._auth = auth or self._session.auth
@@ -140,12 +146,16 @@ class Cloud:
 class _Rescoped(identity.BaseIdentityPlugin):
     """Trades a fresh token each time, so a long run outlives the first."""
 
-    def __init__(self, parent: Any, project_id: str) -> None:
+    def __init__(
+        self, parent: identity.BaseIdentityPlugin, project_id: str
+    ) -> None:
         super().__init__(auth_url=parent.auth_url)
         self._parent = parent
         self._project_id = project_id
 
-    def get_auth_ref(self, session: Any, **kwargs: Any) -> Any:
+    def get_auth_ref(
+        self, session: ks_session.Session, **kwargs: Any
+    ) -> access.AccessInfo:
         return identity.Token(
             auth_url=self._parent.auth_url,
             token=self._parent.get_token(session),

@@ -9,8 +9,8 @@ import textwrap
 
 import prettytable
 
-from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import catalog
+from nova_saferaces.probes import environment
 from nova_saferaces.probes import runner
 
 VERDICTS = {
@@ -20,13 +20,15 @@ VERDICTS = {
 }
 
 
-def plan(bench: bench_api.Bench, names: Sequence[str], trials: int) -> str:
-    size = bench.small
+def plan(
+    env: environment.Environment, names: Sequence[str], trials: int
+) -> str:
+    size = env.small
     width = max(map(len, names))
     lines = [
-        f'Cloud:  {bench.cloud.name}',
-        f'Hosts:  {", ".join(host.name for host in bench.hosts)}',
-        f'Image:  {bench.image.name}',
+        f'Cloud:  {env.cloud.name}',
+        f'Hosts:  {", ".join(host.name for host in env.hosts)}',
+        f'Image:  {env.image.name}',
         f'Trials: {trials} of each probe',
         '',
         textwrap.fill(
@@ -41,7 +43,7 @@ def plan(bench: bench_api.Bench, names: Sequence[str], trials: int) -> str:
         '',
         *(f'  {n:{width}}  {catalog.PROBES[n].creates}' for n in names),
         '',
-        f'All of it is named {bench.ledger.prefix}-*.',
+        f'All of it is named {env.cleanup.prefix}-*.',
     ]
     return '\n'.join(lines)
 

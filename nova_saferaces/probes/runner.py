@@ -7,9 +7,9 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import catalog
 from nova_saferaces.probes import cloud as cloud_api
+from nova_saferaces.probes import environment
 from nova_saferaces.probes import errors
 from nova_saferaces.probes.races import base
 
@@ -42,19 +42,19 @@ def run(
     trials: int = 1,
     **options: Any,
 ) -> Report:
-    """Run the named probes without asking. The options are ``Bench``'s."""
-    return run_on(bench_api.Bench(cloud, **options), names, trials)
+    """Run the probes without asking. The options go to `Environment`."""
+    return run_on(environment.Environment(cloud, **options), names, trials)
 
 
 def run_on(
-    bench: bench_api.Bench, names: Sequence[str], trials: int
+    env: environment.Environment, names: Sequence[str], trials: int
 ) -> Report:
     probes = [catalog.PROBES[name] for name in names]
-    with bench.ledger.scope():
+    with env.cleanup.scope():
         results = {
-            probe.name: run_probe(probe(bench), trials) for probe in probes
+            probe.name: run_probe(probe(env), trials) for probe in probes
         }
-    return Report(results, bench.ledger.leftovers)
+    return Report(results, env.cleanup.leftovers)
 
 
 def run_probe(
@@ -64,28 +64,28 @@ def run_probe(
         [], contextlib.AbstractContextManager[Any]
     ] = contextlib.nullcontext,
 ) -> Result:
-    """Run one probe, inside a scope of its bench's ledger."""
-    bench = probe.bench
+    """Run one probe, inside a scope of its environment's clean-up."""
+    env = probe.env
     seen: list[base.Observation] = []
     obstacle = None
     try:
-        _require_clean_slate(bench)
-        with bench.ledger.scope():
-            bench.progress(f'{probe.name}: checking preconditions')
+        _require_clean_slate(env)
+        with env.cleanup.scope():
+            env.progress(f'{probe.name}: checking preconditions')
             probe.prepare()
             for number in range(1, trials + 1):
-                _require_clean_slate(bench)
-                with bench.ledger.scope(), around_trial():
+                _require_clean_slate(env)
+                with env.cleanup.scope(), around_trial():
                     seen.append(probe.trial())
-                bench.progress(
+                env.progress(
                     f'{probe.name} {number}/{trials}: '
                     f'{"right" if seen[-1].right else "WRONG"}: '
                     f'{seen[-1].text}'
                 )
     except errors.CannotTell as error:
         obstacle = str(error)
-        if not bench.stop.requested:
-            bench.progress(f'{probe.name}: could not tell: {obstacle}')
+        if not env.stop.requested:
+            env.progress(f'{probe.name}: could not tell: {obstacle}')
     return conclude(probe.name, seen, obstacle)
 
 
@@ -103,7 +103,7 @@ def conclude(
     return Result(name, verdict, len(wrong), len(seen), detail)
 
 
-def _require_clean_slate(bench: bench_api.Bench) -> None:
-    bench.stop.check()
-    if bench.ledger.leftovers:
+def _require_clean_slate(env: environment.Environment) -> None:
+    env.stop.check()
+    if env.cleanup.leftovers:
         raise errors.CannotTell('stopped, because a clean-up failed')

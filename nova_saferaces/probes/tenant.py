@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 import dataclasses
 from typing import Any
 
+from nova_saferaces.probes import cleanup as cleanup_api
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts
-from nova_saferaces.probes import ledger as ledger_api
 from nova_saferaces.probes import pacing
 
 # A compute frees an allocation just after the server leaves the listing.
@@ -84,14 +84,14 @@ class Tenant:
     def __init__(
         self,
         cloud: cloud_api.Cloud,
-        ledger: ledger_api.Ledger,
+        cleanup: cleanup_api.Cleanup,
         stop: pacing.Stop,
         image_id: str,
         timeout: float,
     ) -> None:
         self.project_id = cloud.access.project_id
         self._cloud = cloud
-        self._ledger = ledger
+        self._cleanup = cleanup
         self._stop = stop
         self._image_id = image_id
         self._timeout = timeout
@@ -99,8 +99,8 @@ class Tenant:
         self._may_be_soft_deleted = False
 
     def group(self, policy: str, **rules: int) -> str:
-        name = self._ledger.new_name()
-        self._ledger.will_make(
+        name = self._cleanup.new_name()
+        self._cleanup.will_make(
             f'server group {name}', lambda: self._delete_group(name)
         )
         group: dict[str, Any] = {'name': name, 'policy': policy}
@@ -119,7 +119,7 @@ class Tenant:
         What says nothing about scheduling, such as a build that a host
         aborted, raises ``CannotTell``.
         """
-        self._ledger.will_make(
+        self._cleanup.will_make(
             f'servers in project {self.project_id}', self.delete_servers
         )
         allow = [403] if may_refuse else []
@@ -171,7 +171,7 @@ class Tenant:
 
     def _create(self, boot: Boot, allow: Collection[int]) -> list[str]:
         server: dict[str, Any] = {
-            'name': self._ledger.new_name(),
+            'name': self._cleanup.new_name(),
             'imageRef': self._image_id,
             'flavorRef': boot.flavor,
             'networks': 'none',
@@ -229,7 +229,7 @@ class Tenant:
         return [
             server['id']
             for server in servers
-            if server['name'].startswith(self._ledger.prefix)
+            if server['name'].startswith(self._cleanup.prefix)
         ]
 
     def _delete(self, server_id: str, built: bool) -> None:

@@ -22,15 +22,12 @@ class FilterProbe(base.Probe):
     least_hosts = 2
 
     def prepare(self) -> None:
-        working = self.bench.working_hosts
-        self.hosts = base.take(
-            working, self.least_hosts, len(working), 'working hosts'
-        )
-        self.bench.control_once('aggregate filter', self._control)
+        self.hosts = self.working_hosts(self.least_hosts)
+        self.env.control_once('aggregate filter', self._control)
 
     def keyed_aggregate(self) -> aggregate_api.Aggregate:
         """An aggregate whose name is also a key in its metadata."""
-        aggregate = self.bench.aggregate()
+        aggregate = self.env.aggregate()
         aggregate.set_key(aggregate.name)
         return aggregate
 
@@ -43,9 +40,9 @@ class FilterProbe(base.Probe):
 
     def _control(self) -> None:
         aggregate = self.keyed_aggregate()
-        flavor = self.bench.flavor(self.hosts, keys=[aggregate.name])
+        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
         boot = tenant.Boot(flavor, self.hosts[0])
-        if not self.refused(self.bench.tenant.boot(boot)):
+        if not self.refused(self.env.tenant.boot(boot)):
             raise errors.CannotTell(
                 'AggregateInstanceExtraSpecsFilter is not enabled: a host '
                 'outside the aggregate took its flavor'
@@ -56,7 +53,7 @@ class FilterProbe(base.Probe):
     def require_placed(self, boot: tenant.Boot) -> None:
         # The first boot may outrun the news of the change.
         for _ in range(CONTROL_ATTEMPTS):
-            if not self.refused(self.bench.tenant.boot(boot)):
+            if not self.refused(self.env.tenant.boot(boot)):
                 return
         raise errors.CannotTell(
             'with nothing racing, a host in the aggregate refused its flavor'
@@ -69,10 +66,10 @@ class AddHosts(FilterProbe):
 
     def trial(self) -> base.Observation:
         aggregate = self.keyed_aggregate()
-        flavor = self.bench.flavor(self.hosts, keys=[aggregate.name])
+        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
         pacing.at_once(aggregate.add, self.hosts)
         listed = len(aggregate.host_names())
-        servers = self.bench.tenant.boot(
+        servers = self.env.tenant.boot(
             *(tenant.Boot(flavor, host) for host in self.hosts)
         )
         unseen = self.refused(servers)
@@ -95,15 +92,15 @@ class RemoveHosts(FilterProbe):
 
     def trial(self) -> base.Observation:
         aggregate = self.keyed_aggregate()
-        flavor = self.bench.flavor(self.hosts, keys=[aggregate.name])
+        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
         for host in self.hosts:
             aggregate.add(host)
-        with self.bench.ledger.scope():
+        with self.env.cleanup.scope():
             self.require_placed(tenant.Boot(flavor))
         # Full hosts would refuse the servers too, and pass for removed.
         self.require_room(self.hosts, each=1)
         pacing.at_once(aggregate.remove, self.hosts)
-        servers = self.bench.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
+        servers = self.env.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
         placed = SAMPLES - self.refused(servers)
         return base.Observation(
             not placed,
@@ -119,13 +116,13 @@ class SetMetadata(FilterProbe):
     least_hosts = 1
 
     def trial(self) -> base.Observation:
-        aggregate = self.bench.aggregate()
+        aggregate = self.env.aggregate()
         aggregate.add(self.hosts[0])
         keys = [f'{aggregate.name}-{n}' for n in range(self.keys)]
-        flavor = self.bench.flavor(self.hosts, keys=keys)
+        flavor = self.env.flavor(self.hosts, keys=keys)
         self.require_room(self.hosts[:1], each=SAMPLES)
         pacing.at_once(aggregate.set_key, keys)
-        servers = self.bench.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
+        servers = self.env.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
         return base.Observation(
             not self.refused(servers),
             f'{self.keys} keys set; servers that need them all: '
@@ -142,24 +139,24 @@ class BeyondLimit(FilterProbe):
 
     def prepare(self) -> None:
         # First, as most clouds are too small and it needs no server.
-        self._beyond(self.bench.hosts)
+        self._beyond(self.env.hosts)
         super().prepare()
         self.aggregate = self.keyed_aggregate()
         self.host = self._beyond(self.hosts)
         self.aggregate.add(self.host)
         # No trait, or placement would do the narrowing. The control has
         # shown that the filter keeps the server on our host.
-        self.flavor = self.bench.flavor(None, keys=[self.aggregate.name])
-        with self.bench.ledger.scope():
+        self.flavor = self.env.flavor(None, keys=[self.aggregate.name])
+        with self.env.cleanup.scope():
             named = tenant.Boot(self.flavor, self.host)
-            if self.refused(self.bench.tenant.boot(named)):
+            if self.refused(self.env.tenant.boot(named)):
                 raise errors.CannotTell(
                     f'{self.host.name} refused the flavor when named'
                 )
 
     def trial(self) -> base.Observation:
         self._beyond([self.host])
-        servers = self.bench.tenant.boot(tenant.Boot(self.flavor))
+        servers = self.env.tenant.boot(tenant.Boot(self.flavor))
         if servers[0].active and servers[0].host != self.host.name:
             raise errors.CannotTell(
                 f'the server went to {servers[0].host}: a scheduler lacks '
@@ -168,11 +165,11 @@ class BeyondLimit(FilterProbe):
         return base.Observation(
             not self.refused(servers),
             f"only a host past placement's first "
-            f'{self.bench.placement_limit} fits: {tenant.tally(servers)}',
+            f'{self.env.placement_limit} fits: {tenant.tally(servers)}',
         )
 
     def _beyond(self, hosts: Sequence[hosts_api.Host]) -> hosts_api.Host:
-        limit = self.bench.placement_limit
+        limit = self.env.placement_limit
         cut_off = self._candidates() - self._candidates(limit=limit)
         for host in hosts:
             if host.provider in cut_off:
@@ -182,8 +179,8 @@ class BeyondLimit(FilterProbe):
         )
 
     def _candidates(self, **query: int) -> set[str]:
-        size = ','.join(f'{k}:{n}' for k, n in self.bench.small.items())
-        reply = self.bench.cloud.placement.get(
+        size = ','.join(f'{k}:{n}' for k, n in self.env.small.items())
+        reply = self.env.cloud.placement.get(
             '/allocation_candidates',
             resources=size,
             root_required='!COMPUTE_STATUS_DISABLED',

@@ -1,6 +1,8 @@
-"""Is every server of a burst placed when there is room for all?"""
+"""Does a burst of boots get exactly the servers and allocations it should?"""
 
 from __future__ import annotations
+
+import collections
 
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts as hosts_api
@@ -16,37 +18,33 @@ class MixedBurst(base.Probe):
     small_count = 11
 
     def prepare(self) -> None:
-        self.hosts = self.bench.working_hosts
+        self.hosts = self.env.working_hosts
         self.large = self._size(16, 48)
         self.small = self._size(1, 1)
         self._require_room_in_any_order()
-        large = tenant.Boot(self.bench.flavor(self.hosts, self.large))
-        small = tenant.Boot(self.bench.flavor(self.hosts, self.small))
+        large = tenant.Boot(self.env.flavor(self.hosts, self.large))
+        small = tenant.Boot(self.env.flavor(self.hosts, self.small))
         self.boots = [large] + [small] * self.small_count
-        with self.bench.ledger.scope():
+        with self.env.cleanup.scope():
             for boot in (large, small):
-                [server] = self.bench.tenant.boot(boot)
-                if not server.active:
-                    raise errors.CannotTell(
-                        f'with nothing racing, a boot failed: {server.fault}'
-                    )
+                base.require_built(self.env.tenant.boot(boot))
 
     def trial(self) -> base.Observation:
         self._require_room_in_any_order()
-        servers = self.bench.tenant.boot(*self.boots)
+        servers = self.env.tenant.boot(*self.boots)
         return base.Observation(
             all(server.active for server in servers), tenant.tally(servers)
         )
 
     def _size(self, cpus: int, ram_gb: int) -> hosts_api.Resources:
-        ram = max(ram_gb * 1024, self.bench.small['MEMORY_MB'])
-        return {**self.bench.small, 'VCPU': cpus, 'MEMORY_MB': ram}
+        ram = max(ram_gb * 1024, self.env.small['MEMORY_MB'])
+        return {**self.env.small, 'VCPU': cpus, 'MEMORY_MB': ram}
 
     def _require_room_in_any_order(self) -> None:
         """Small servers that go first may rightly crowd the large one out."""
         to_crowd_out = 0
         for host in self.hosts:
-            used = hosts_api.usage(self.bench.cloud, host)
+            used = hosts_api.usage(self.env.cloud, host)
             if host.slots(self.large, used):
                 for kind, amount in self.large.items():
                     used[kind] = used.get(kind, 0) + amount
@@ -69,7 +67,7 @@ class ExactFill(base.Probe):
 
     def prepare(self) -> None:
         self.hosts = base.take(
-            hosts_api.alike(self.bench.empty(self.bench.working_hosts)),
+            hosts_api.alike(self.env.empty(self.env.working_hosts)),
             2,
             self.most_hosts,
             'empty working hosts of one size',
@@ -78,23 +76,23 @@ class ExactFill(base.Probe):
         # Idle CPUs cost a host nothing; filling its memory could hurt it.
         share = max(1, host.capacity.get('VCPU', 0) // self.per_host)
         size = {
-            **self.bench.small,
+            **self.env.small,
             'VCPU': min(share, host.max_unit.get('VCPU', 1)),
         }
         self.count = host.slots(size) * len(self.hosts)
-        self.flavor = self.bench.flavor(self.hosts, size)
-        with self.bench.ledger.scope():
+        self.flavor = self.env.flavor(self.hosts, size)
+        with self.env.cleanup.scope():
             self._control(host, host.slots(size))
 
     def trial(self) -> base.Observation:
-        if self.bench.empty(self.hosts) != self.hosts:
+        if self.env.empty(self.hosts) != self.hosts:
             raise errors.CannotTell('the hosts are no longer empty')
-        servers = self.bench.tenant.boot(
+        servers = self.env.tenant.boot(
             *[tenant.Boot(self.flavor)] * self.count
         )
         placed = all(server.active for server in servers)
         if not placed:
-            self.require_no_strangers(self.hosts, servers)
+            self.require_no_other_tenants(self.hosts, servers)
         return base.Observation(
             placed,
             f'{self.count} servers for the {self.count} places on '
@@ -104,9 +102,99 @@ class ExactFill(base.Probe):
     def _control(self, host: hosts_api.Host, slots: int) -> None:
         """A filter may cap a host below what placement would allow."""
         together = tenant.Boot(self.flavor, host, count=slots)
-        for server in self.bench.tenant.boot(together):
+        for server in self.env.tenant.boot(together):
             if not server.active:
                 raise errors.CannotTell(
                     f'with nothing racing, {host.name} did not take {slots} '
                     f'servers: {server.fault}'
                 )
+
+
+class MultiCreate(base.Probe):
+    """Each server of one request is built, and holds one allocation."""
+
+    name = 'multi-create'
+    creates = 'up to 10 servers'
+
+    def prepare(self) -> None:
+        self.hosts = self.pick_hosts()
+        # A server for every host leaves stock Nova no alternates.
+        self.count = len(self.hosts)
+        self.size = self.pick_size()
+        self.flavor = self.env.flavor(self.hosts, self.size)
+
+    def pick_hosts(self) -> list[hosts_api.Host]:
+        return self.working_hosts(2, 10)
+
+    def pick_size(self) -> hosts_api.Resources:
+        return self.env.small
+
+    def trial(self) -> base.Observation:
+        self.require_room(self.hosts, total=self.count)
+        servers = self.env.tenant.boot(
+            tenant.Boot(self.flavor, count=self.count)
+        )
+        exact = sum(self._holds_its_own(s) for s in servers if s.active)
+        # Counted by project, so claims that no server accounts for show.
+        held = self.env.tenant.usage().get('VCPU', 0) // self.size['VCPU']
+        text = f'{tenant.tally(servers)}; resources held for {held}'
+        misplaced = sum(server.active for server in servers) - exact
+        if misplaced:
+            text += f'; {misplaced} hold more or less than their own'
+        return base.Observation(exact == held == self.count, text)
+
+    def _holds_its_own(self, server: tenant.Server) -> bool:
+        allocations = self.env.cloud.placement.get(
+            f'/allocations/{server.id}'
+        )['allocations']
+        held: collections.Counter[str] = collections.Counter()
+        for allocation in allocations.values():
+            held.update(allocation['resources'])
+        on_hosts = [h.name for h in self.hosts if h.provider in allocations]
+        return on_hosts == [server.host] and held == self.size
+
+
+class Quota(base.Probe):
+    """A burst over quota gets exactly its quota."""
+
+    name = 'quota'
+    limit = 10
+    creates = (
+        f'a second project with a quota of {limit}; up to {2 * limit} servers'
+    )
+
+    def prepare(self) -> None:
+        self.hosts = self.working_hosts(1)
+        self.flavor = self.env.flavor(self.hosts)
+        self.tenant = self.env.new_tenant(max_servers=self.limit)
+        with self.env.cleanup.scope():
+            if not self._is_refused(self.limit + 1):
+                raise errors.CannotTell(
+                    f'the quota is not enforced: one request for '
+                    f'{self.limit + 1} servers was taken'
+                )
+            if self._is_refused(self.limit):
+                raise errors.CannotTell(
+                    f'a tighter limit applies: one request for {self.limit} '
+                    f'servers was refused'
+                )
+
+    def trial(self) -> base.Observation:
+        self.require_room(self.hosts, total=2 * self.limit)
+        servers = self.tenant.boot(
+            *[tenant.Boot(self.flavor)] * (2 * self.limit), may_refuse=True
+        )
+        active = sum(server.active for server in servers)
+        refused = sum(server.status == 'REFUSED' for server in servers)
+        held = self.tenant.usage().get('VCPU', 0)
+        return base.Observation(
+            active == refused == held == self.limit,
+            f'quota {self.limit}: {tenant.tally(servers)}; resources held '
+            f'for {held}',
+        )
+
+    def _is_refused(self, count: int) -> bool:
+        servers = self.tenant.boot(
+            tenant.Boot(self.flavor, count=count), may_refuse=True
+        )
+        return servers[0].status == 'REFUSED'

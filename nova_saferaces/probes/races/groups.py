@@ -14,24 +14,22 @@ class HardPolicy(base.Probe):
     most_hosts = 10
 
     def prepare(self) -> None:
-        self.hosts = base.take(
-            self.bench.working_hosts, 2, self.most_hosts, 'working hosts'
-        )
-        self.flavor = self.bench.flavor(self.hosts)
+        self.hosts = self.working_hosts(2, self.most_hosts)
+        self.flavor = self.env.flavor(self.hosts)
 
     def control(self, allowed: hosts_api.Host, barred: hosts_api.Host) -> None:
         """One by one, the scheduler must refuse to break the policy."""
 
-        def boot_in_turn() -> None:
-            group = self.bench.tenant.group(self.policy)
-            [first] = self.bench.tenant.boot(
+        def boot_one_by_one() -> None:
+            group = self.env.tenant.group(self.policy)
+            [first] = self.env.tenant.boot(
                 tenant.Boot(self.flavor, allowed, group)
             )
             if not first.active:
                 raise errors.CannotTell(
                     f'a lone {self.policy} member failed: {first.fault}'
                 )
-            [second] = self.bench.tenant.boot(
+            [second] = self.env.tenant.boot(
                 tenant.Boot(self.flavor, barred, group)
             )
             if not second.no_valid_host:
@@ -40,12 +38,12 @@ class HardPolicy(base.Probe):
                     f'racing, the scheduler broke the policy'
                 )
 
-        self.bench.control_once(self.filter_name, boot_in_turn)
+        self.env.control_once(self.filter_name, boot_one_by_one)
 
     def burst(self, count: int, **rules: int) -> list[tenant.Server]:
-        group = self.bench.tenant.group(self.policy, **rules)
+        group = self.env.tenant.group(self.policy, **rules)
         boot = tenant.Boot(self.flavor, group=group)
-        return self.bench.tenant.boot(*[boot] * count)
+        return self.env.tenant.boot(*[boot] * count)
 
     def judge(
         self, servers: list[tenant.Server], expected: list[int]
@@ -54,7 +52,7 @@ class HardPolicy(base.Probe):
         spread = tenant.per_host(servers)
         # The compute's late check hides a wrong choice by rescheduling.
         rescheduled = sum(
-            self.bench.tenant.was_rescheduled(s) for s in servers if s.active
+            self.env.tenant.was_rescheduled(s) for s in servers if s.active
         )
         return base.Observation(
             spread == expected
@@ -114,6 +112,6 @@ class Affinity(HardPolicy):
     def trial(self) -> base.Observation:
         # Whichever host the first member picks must hold them all.
         self.require_room(self.hosts, each=2)
-        rooms = [self.bench.room(h, self.bench.small) for h in self.hosts]
+        rooms = [self.env.room(h, self.env.small) for h in self.hosts]
         count = min(self.members, *rooms)
         return self.judge(self.burst(count), [count])

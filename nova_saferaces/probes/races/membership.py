@@ -15,31 +15,31 @@ class TwoZones(base.Probe):
     )
 
     def prepare(self) -> None:
-        listed = self.bench.cloud.compute.get('/os-aggregates')['aggregates']
+        listed = self.env.cloud.compute.get('/os-aggregates')['aggregates']
         zoned = {
             name
             for aggregate in listed
             if aggregate['availability_zone']
             for name in aggregate['hosts']
         }
-        spare = self.bench.empty(
-            host for host in self.bench.hosts if host.name not in zoned
+        spare = self.env.empty(
+            host for host in self.env.hosts if host.name not in zoned
         )
         [self.host] = base.take(spare, 1, 1, 'empty hosts in no zone')
         # A tenant's server that landed here would be tied to our zone.
-        self.bench.disable(self.host)
-        if not self.bench.empty([self.host]):
+        self.env.disable(self.host)
+        if not self.env.empty([self.host]):
             raise errors.CannotTell(f'{self.host.name} is no longer empty')
-        with self.bench.ledger.scope():
-            self.bench.aggregate(as_zone=True).add(self.host)
-            second = self.bench.aggregate(as_zone=True)
+        with self.env.cleanup.scope():
+            self.env.aggregate(as_zone=True).add(self.host)
+            second = self.env.aggregate(as_zone=True)
             if second.add(self.host, allow=[409]) != 409:
                 raise errors.CannotTell(
                     'with nothing racing, the host was let into two zones'
                 )
 
     def trial(self) -> base.Observation:
-        zones = [self.bench.aggregate(as_zone=True) for _ in range(2)]
+        zones = [self.env.aggregate(as_zone=True) for _ in range(2)]
         statuses = sorted(
             pacing.at_once(lambda z: z.add(self.host, allow=[409]), zones)
         )
@@ -52,16 +52,16 @@ class TwoZones(base.Probe):
 
 
 class Membership(base.Probe):
-    """Nova mirrors each change to placement in a separate write."""
+    """Nova copies each change to placement in a separate write."""
 
     name = 'membership'
     aggregates = 6
     creates = f'{aggregates} aggregates'
 
     def prepare(self) -> None:
-        self.hosts = base.take(self.bench.hosts, 2, 2, 'hosts')
-        with self.bench.ledger.scope():
-            aggregate = self.bench.aggregate()
+        self.hosts = base.take(self.env.hosts, 2, 2, 'hosts')
+        with self.env.cleanup.scope():
+            aggregate = self.env.aggregate()
             for host in self.hosts:
                 aggregate.add(host)
             if aggregate.providers() != {h.provider for h in self.hosts}:
@@ -72,7 +72,7 @@ class Membership(base.Probe):
 
     def trial(self) -> base.Observation:
         joining, wavering = self.hosts
-        aggregates = [self.bench.aggregate() for _ in range(self.aggregates)]
+        aggregates = [self.env.aggregate() for _ in range(self.aggregates)]
         changes = []
         for aggregate in aggregates:
             changes += [

@@ -12,22 +12,19 @@ class Spread(base.Probe):
     name = 'spread'
     creates = 'up to 6 servers, on empty hosts'
     policy: str | None = None
+    host_kind = 'empty working hosts of one size'
     no_pattern = 'the weighers neither spread nor pack them'
 
     def prepare(self) -> None:
-        self.hosts = base.take(self.pick_hosts(), 2, 6, self.host_kind())
+        self.hosts = base.take(self.pick_hosts(), 2, 6, self.host_kind)
         self.count = len(self.hosts)
-        self.flavor = self.bench.flavor(self.hosts)
-        with self.bench.ledger.scope():
+        self.flavor = self.env.flavor(self.hosts)
+        with self.env.cleanup.scope():
             boot = self._boot()
             servers = [
-                self.bench.tenant.boot(boot)[0] for _ in range(self.count)
+                self.env.tenant.boot(boot)[0] for _ in range(self.count)
             ]
-        for server in servers:
-            if not server.active:
-                raise errors.CannotTell(
-                    f'with nothing racing, a boot failed: {server.fault}'
-                )
+        base.require_built(servers)
         self.expected = tenant.per_host(servers)
         if self.expected not in self.clear_patterns():
             raise errors.CannotTell(
@@ -36,20 +33,17 @@ class Spread(base.Probe):
             )
 
     def pick_hosts(self) -> list[hosts_api.Host]:
-        return hosts_api.alike(self.bench.empty(self.bench.working_hosts))
-
-    def host_kind(self) -> str:
-        return 'empty working hosts of one size'
+        return hosts_api.alike(self.env.empty(self.env.working_hosts))
 
     def clear_patterns(self) -> list[list[int]]:
         return [[1] * self.count, [self.count]]
 
     def trial(self) -> base.Observation:
         self.require_room(self.hosts, each=self.expected[0])
-        servers = self.bench.tenant.boot(*[self._boot()] * self.count)
+        servers = self.env.tenant.boot(*[self._boot()] * self.count)
         spread = tenant.per_host(servers)
         if spread != self.expected and not self.policy:
-            self.require_no_strangers(self.hosts, servers)
+            self.require_no_other_tenants(self.hosts, servers)
         return base.Observation(
             spread == self.expected,
             f'{tenant.tally(servers)}; per host {_pattern(spread)}, one by '
@@ -57,19 +51,17 @@ class Spread(base.Probe):
         )
 
     def _boot(self) -> tenant.Boot:
-        group = self.bench.tenant.group(self.policy) if self.policy else None
+        group = self.env.tenant.group(self.policy) if self.policy else None
         return tenant.Boot(self.flavor, group=group)
 
 
 class SoftPolicy(Spread):
     creates = 'a server group; up to 6 servers'
+    host_kind = 'working hosts of one size'
     no_pattern = 'other weighers outweigh the policy; raise its multiplier'
 
     def pick_hosts(self) -> list[hosts_api.Host]:
-        return hosts_api.alike(self.bench.working_hosts)
-
-    def host_kind(self) -> str:
-        return 'working hosts of one size'
+        return hosts_api.alike(self.env.working_hosts)
 
 
 class SoftAntiAffinity(SoftPolicy):

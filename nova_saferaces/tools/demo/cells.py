@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import fixtures
 from nova.tests import fixtures as nova_fixtures
 
@@ -15,9 +13,9 @@ def targeted_as_in_production() -> fixtures.Fixture:
     targeted, under a lock that can deadlock requests to different cells.
     """
 
-    def target_cell(databases: Any, context: Any, cell: Any) -> Any:
-        return databases._real_target_cell(context, cell)
-
+    databases = nova_fixtures.CellDatabases
     return fixtures.MockPatchObject(
-        nova_fixtures.CellDatabases, '_wrap_target_cell', target_cell
+        databases,
+        '_wrap_target_cell',
+        lambda self, context, cell: self._real_target_cell(context, cell),
     )

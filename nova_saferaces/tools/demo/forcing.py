@@ -22,10 +22,13 @@ class Forcing(fixtures.Fixture):
     # Whether the method was reached, so that a demo cannot pass idly.
     applied = False
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def wrap(
+        self, owner: type, name: str, around: Callable[..., object]
+    ) -> None:
+        """`around` gets the pending call, and then its arguments."""
         original = getattr(owner, name)
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> object:
             return around(lambda: original(*args, **kwargs), *args, **kwargs)
 
         self.useFixture(fixtures.MockPatchObject(owner, name, wrapper))
@@ -37,7 +40,7 @@ class Meet(Forcing):
     def __init__(
         self,
         calls: int,
-        *methods: tuple[Any, str],
+        *methods: tuple[type, str],
         patience: float = MEETING_SECONDS,
     ) -> None:
         super().__init__()
@@ -49,7 +52,7 @@ class Meet(Forcing):
         met = threading.Event()
         barrier = threading.Barrier(self._calls, action=met.set)
 
-        def meet(call: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def meet(call: Callable[[], object], *args: Any, **kw: Any) -> object:
             self.applied = True
             if not met.is_set():
                 with contextlib.suppress(threading.BrokenBarrierError):
@@ -71,12 +74,8 @@ class ReverseFanouts(Forcing):
         held: list[Callable[[], None]] = []
         lock = threading.Lock()
 
-        def hold(
-            send: Callable[[], None],
-            client: Any,
-            context: Any,
-            aggregates: Any,
-        ) -> None:
+        def hold(send: Callable[[], None], *args: Any) -> None:
+            _client, _context, aggregates = args
             with lock:
                 if self.applied or not aggregates[0].hosts:
                     send()
@@ -94,13 +93,8 @@ class SendTwice(Forcing):
     """Drops the scheduler's first answer and sends the request again."""
 
     def _setUp(self) -> None:
-        def resend(
-            call: Callable[[], Any],
-            client: Any,
-            context: Any,
-            method: str,
-            **arguments: Any,
-        ) -> Any:
+        def resend(call: Callable[[], object], *args: Any, **_: Any) -> object:
+            _client, _context, method = args
             if method == 'select_destinations':
                 self.applied = True
                 call()
@@ -115,7 +109,7 @@ class FailFirstSpawn(Forcing):
     def _setUp(self) -> None:
         first = threading.Lock()
 
-        def spawn(call: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def spawn(call: Callable[[], object], *args: Any, **kw: Any) -> object:
             if first.acquire(blocking=False):
                 self.applied = True
                 raise RuntimeError('the demo failed this spawn')

@@ -69,7 +69,7 @@ class Gateway(fixtures.Fixture):
             }
         }
 
-    def _route(self, request: webob.Request) -> Any:
+    def _route(self, request: webob.Request) -> Callable[..., object]:
         if request.path_info.rstrip('/') == PATHS['identity']:
             return self._versions('identity', 'v3.14')
         if request.path_info == PATHS['identity'] + '/auth/tokens':

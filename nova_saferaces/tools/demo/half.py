@@ -15,7 +15,7 @@ import json
 import sys
 from typing import Any
 
-from nova_saferaces.probes import bench as bench_api
+from nova_saferaces.probes import environment
 from nova_saferaces.probes import runner
 from nova_saferaces.tools.demo import scenarios
 
@@ -23,11 +23,11 @@ TIMEOUT = 120
 
 
 def play(
-    scenario: scenarios.Scenario, bench: bench_api.Bench
+    scenario: scenarios.Scenario, env: environment.Environment
 ) -> runner.Result:
     force = scenario.force() if scenario.force else None
     result = runner.run_probe(
-        scenario.probe(bench),
+        scenario.probe(env),
         trials=1,
         around_trial=lambda: force or contextlib.nullcontext(),
     )
@@ -49,12 +49,12 @@ def main(half: str) -> None:
 
     emit(progress=f'starting {len(scenarios.HOST_SIZES)} fake hosts')
     with cloud.InProcessCloud(half == 'protected', scenarios.HOST_SIZES) as up:
-        bench = bench_api.Bench(up.connect(), timeout=TIMEOUT)
-        with bench.ledger.scope():
+        env = environment.Environment(up.connect(), timeout=TIMEOUT)
+        with env.cleanup.scope():
             for number, scenario in enumerate(scenarios.SCENARIOS, 1):
                 step = f'{number}/{len(scenarios.SCENARIOS)}'
                 emit(progress=f'{step} {scenario.report}: {scenario.title}')
-                result = play(scenario, bench)
+                result = play(scenario, env)
                 emit(
                     progress=f'{step} saw: {result.detail}',
                     outcome={

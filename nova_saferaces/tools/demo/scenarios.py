@@ -11,7 +11,6 @@ from nova_saferaces.probes import hosts as hosts_api
 from nova_saferaces.probes.races import aggregates
 from nova_saferaces.probes.races import base
 from nova_saferaces.probes.races import bursts
-from nova_saferaces.probes.races import claims
 from nova_saferaces.tools.demo import cloud
 from nova_saferaces.tools.demo import forcing
 
@@ -26,9 +25,9 @@ class AddFewHosts(aggregates.AddHosts):
         self.hosts = self.hosts[:FEW]
 
 
-class CreateOnFewHosts(claims.MultiCreate):
+class CreateOnFewHosts(bursts.MultiCreate):
     def pick_hosts(self) -> list[hosts_api.Host]:
-        return hosts_api.alike(self.bench.working_hosts)[:FEW]
+        return hosts_api.alike(self.env.working_hosts)[:FEW]
 
 
 class CreateOne(CreateOnFewHosts):
@@ -37,7 +36,7 @@ class CreateOne(CreateOnFewHosts):
         self.count = 1
 
 
-class CreateHostSized(claims.MultiCreate):
+class CreateHostSized(bursts.MultiCreate):
     """Stock Nova doubles a claim when the repeat picks another host."""
 
     def prepare(self) -> None:
@@ -45,10 +44,10 @@ class CreateHostSized(claims.MultiCreate):
         self.count = len(self.hosts) // 2
 
     def pick_hosts(self) -> list[hosts_api.Host]:
-        return hosts_api.alike(self.bench.working_hosts)[: 2 * FEW]
+        return hosts_api.alike(self.env.working_hosts)[: 2 * FEW]
 
     def pick_size(self) -> hosts_api.Resources:
-        return {**self.bench.small, 'VCPU': self.hosts[0].capacity['VCPU']}
+        return {**self.env.small, 'VCPU': self.hosts[0].capacity['VCPU']}
 
 
 @dataclasses.dataclass(frozen=True)

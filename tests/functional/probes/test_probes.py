@@ -13,12 +13,12 @@ from nova.scheduler.client import report
 from nova.virt import fake
 import testtools
 
-from nova_saferaces.probes import bench as bench_api
 from nova_saferaces.probes import catalog
-from nova_saferaces.probes import ledger
+from nova_saferaces.probes import cleanup
+from nova_saferaces.probes import environment
 from nova_saferaces.probes import runner
 from nova_saferaces.probes import tenant
-from nova_saferaces.probes.races import quota
+from nova_saferaces.probes.races import bursts
 from nova_saferaces.tools.demo import forcing
 from tests import functional
 
@@ -32,7 +32,7 @@ SCHEDULE = (conductor.ComputeTaskManager, '_schedule_instances')
 ONE_CANDIDATE = {'scheduler': {'max_placement_results': 1}}
 
 
-class SmallQuota(quota.Quota):
+class SmallQuota(bursts.Quota):
     """Each server costs these tests half a CPU second."""
 
     limit = 2
@@ -79,20 +79,20 @@ class CloudTestCase(testtools.TestCase):
 
     def check(self, verdict, plan, **options):
         """Run each probe once, under its forcing; return what each saw."""
-        bench = bench_api.Bench(self.cloud, timeout=120, **options)
+        env = environment.Environment(self.cloud, timeout=120, **options)
         results = []
-        with bench.ledger.scope():
+        with env.cleanup.scope():
             for name, force in plan.items():
                 probe = SmallQuota if name == 'quota' else catalog.PROBES[name]
                 results.append(
                     runner.run_probe(
-                        probe(bench),
+                        probe(env),
                         trials=1,
                         around_trial=lambda f=force: f or fixtures.Fixture(),
                     )
                 )
         self.assertEqual([], [r for r in results if r.verdict != verdict])
-        self.assertEqual({}, bench.ledger.leftovers)
+        self.assertEqual({}, env.cleanup.leftovers)
         self.assert_cloud_is_as_before()
         return {result.probe: result.detail for result in results}
 
@@ -223,8 +223,8 @@ class PreconditionTest(CloudTestCase):
             f'/os-aggregates/{zone["id"]}/action',
             {'add_host': {'host': 'host1'}},
         )
-        theirs = bench_api.Bench(self.cloud, hosts=['host2'])
-        with theirs.ledger.scope():
+        theirs = environment.Environment(self.cloud, hosts=['host2'])
+        with theirs.cleanup.scope():
             boot = tenant.Boot(theirs.flavor(theirs.hosts))
             self.assertTrue(theirs.tenant.boot(boot)[0].active)
             self.before = self.everything()
@@ -260,10 +260,10 @@ class TenantTest(CloudTestCase):
 
         self.start()
         self.patch(objects.InstanceList, 'fill_faults', as_if_in_another_cell)
-        bench = bench_api.Bench(self.cloud, timeout=20)
-        with bench.ledger.scope():
-            flavor = bench.flavor(bench.hosts, {**bench.small, 'VCPU': 99})
-            [server] = bench.tenant.boot(tenant.Boot(flavor))
+        env = environment.Environment(self.cloud, timeout=20)
+        with env.cleanup.scope():
+            flavor = env.flavor(env.hosts, {**env.small, 'VCPU': 99})
+            [server] = env.tenant.boot(tenant.Boot(flavor))
 
         self.assertTrue(server.no_valid_host, server)
 
@@ -271,19 +271,19 @@ class TenantTest(CloudTestCase):
 class CleanUpTest(CloudTestCase):
     def setUp(self):
         super().setUp()
-        self.patch(ledger, 'UNDO_ATTEMPTS', 1)
+        self.patch(cleanup, 'UNDO_ATTEMPTS', 1)
 
     def test_a_host_stuck_in_a_temporary_zone_stays_disabled(self):
         self.start()
-        bench = bench_api.Bench(self.cloud)
-        host = bench.hosts[0]
+        env = environment.Environment(self.cloud)
+        host = env.hosts[0]
         broken = fixtures.MockPatchObject(*DELETE_HOST, side_effect=OSError)
-        with broken, bench.ledger.scope():
-            bench.disable(host)
-            bench.aggregate(as_zone=True).add(host)
+        with broken, env.cleanup.scope():
+            env.disable(host)
+            env.aggregate(as_zone=True).add(host)
 
         self.assertIn(
-            f'disabled service on {host.name}', bench.ledger.leftovers
+            f'disabled service on {host.name}', env.cleanup.leftovers
         )
         self.assertIn('disabled', dict(self.everything()['services']))
 
@@ -296,15 +296,13 @@ class CleanUpTest(CloudTestCase):
                 compute_api.API, 'force_delete', side_effect=refusal
             )
         )
-        bench = bench_api.Bench(self.cloud)
-        with bench.ledger.scope():
-            [server] = bench.tenant.boot(
-                tenant.Boot(bench.flavor(bench.hosts))
-            )
+        env = environment.Environment(self.cloud)
+        with env.cleanup.scope():
+            [server] = env.tenant.boot(tenant.Boot(env.flavor(env.hosts)))
 
         held = self.cloud.placement.get(f'/allocations/{server.id}')
         self.assertEqual(1, len(held['allocations']))
         self.assertEqual(
             ['project', 'servers'],
-            sorted(what.split()[0] for what in bench.ledger.leftovers),
+            sorted(what.split()[0] for what in env.cleanup.leftovers),
         )

@@ -11,7 +11,7 @@ import testtools
 from nova_saferaces.db import pool_limit
 
 
-class Seats(testtools.TestCase):
+class Slots(testtools.TestCase):
     def setUp(self):
         super().setUp()
         self.opened = 0
@@ -26,7 +26,7 @@ class Seats(testtools.TestCase):
 
     @contextlib.contextmanager
     def connection(self):
-        with pool_limit.seat(self.pool), contextlib.closing(
+        with pool_limit.slot(self.pool), contextlib.closing(
             self.pool.connect()
         ):
             yield
@@ -35,15 +35,15 @@ class Seats(testtools.TestCase):
         self.wait_for(60)
         with contextlib.ExitStack() as earlier, self.connection():
             earlier.enter_context(self.connection())
-            seats = pool_limit._seats[self.pool].free
-            acquire = seats.acquire
+            slots = pool_limit._slots[self.pool].free
+            acquire = slots.acquire
 
             def end_one_meanwhile(timeout):
                 self.assertFalse(acquire(blocking=False))
                 earlier.close()
                 return acquire(timeout=timeout)
 
-            seats.acquire = end_one_meanwhile
+            slots.acquire = end_one_meanwhile
             with self.connection():
                 self.assertEqual(2, self.opened)
 
@@ -52,14 +52,14 @@ class Seats(testtools.TestCase):
         with self.connection(), self.connection(), self.connection():
             self.assertEqual(3, self.pool.checkedout())
 
-    def test_only_one_waits_in_vain_until_a_seat_is_given_up(self):
+    def test_only_one_waits_in_vain_until_a_slot_is_given_up(self):
         self.wait_for(0.01)
         waits = []
         with contextlib.ExitStack() as stuck, self.connection():
             stuck.enter_context(self.connection())
-            seats = pool_limit._seats[self.pool].free
-            acquire = seats.acquire
-            seats.acquire = lambda timeout: (
+            slots = pool_limit._slots[self.pool].free
+            acquire = slots.acquire
+            slots.acquire = lambda timeout: (
                 waits.append(timeout) or acquire(timeout=timeout)
             )
             for _ in range(2):
@@ -68,19 +68,19 @@ class Seats(testtools.TestCase):
             stuck.enter_context(self.connection())
         self.assertEqual([0.01, 0, 0.01], waits)
 
-    def test_neither_an_error_nor_an_overflow_changes_the_seats(self):
+    def test_neither_an_error_nor_an_overflow_changes_the_slots(self):
         self.wait_for(0.01)
         with testtools.ExpectedException(KeyError):
             with self.connection(), self.connection(), self.connection():
                 raise KeyError
-        seats = pool_limit._seats[self.pool].free
-        taken = [seats.acquire(blocking=False) for _ in range(3)]
+        slots = pool_limit._slots[self.pool].free
+        taken = [slots.acquire(blocking=False) for _ in range(3)]
         self.assertEqual([True, True, False], taken)
 
-    def test_a_forked_worker_starts_with_every_seat_free(self):
+    def test_a_forked_worker_starts_with_every_slot_free(self):
         with self.connection(), self.connection():
             child = os.getpid() + 1
             with fixtures.MockPatchObject(os, 'getpid', lambda: child):
-                with pool_limit.seat(self.pool):
-                    seats = pool_limit._seats[self.pool].free
-                    self.assertTrue(seats.acquire(blocking=False))
+                with pool_limit.slot(self.pool):
+                    slots = pool_limit._slots[self.pool].free
+                    self.assertTrue(slots.acquire(blocking=False))

@@ -237,13 +237,13 @@ class Reuse(synthetic.Cloud):
         self.add_host('new', free_ram_mb=8192)
         spec = self.seen(self.spec(availability_zone='zone'))
 
-        note = aggregate_sync.owe(zone.uuid, 'new')
+        note = aggregate_sync.record_change(zone.uuid, 'new')
         zone.add_host('new')
         before = self.searches()
         self.seen(spec)
         self.assertEqual(before + 1, self.searches())
         self.set_provider_aggregates('new', zone)
-        aggregate_sync.forget(note)
+        aggregate_sync.forget_change(note)
 
         self.assertEqual('new', self.offered(spec)[0])
 

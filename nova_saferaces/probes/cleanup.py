@@ -14,7 +14,7 @@ from nova_saferaces.probes import pacing
 UNDO_ATTEMPTS = 3
 
 
-class Ledger:
+class Cleanup:
     """Nested scopes of undo steps: the run, a probe, a trial.
 
     A step is recorded before the thing is made, as a create whose reply is

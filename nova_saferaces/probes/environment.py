@@ -1,26 +1,32 @@
-"""What a probe works with. All it makes here is removed for it."""
+"""What a probe works with. Whatever it makes here is removed afterwards."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+import dataclasses
 import functools
+import math
+from typing import Any
+from urllib import parse
 
 from nova_saferaces.probes import aggregate as aggregate_api
+from nova_saferaces.probes import cleanup
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts as hosts_api
-from nova_saferaces.probes import images
-from nova_saferaces.probes import ledger
 from nova_saferaces.probes import pacing
 from nova_saferaces.probes import project
 from nova_saferaces.probes import tenant as tenant_api
 
 DEFAULT_TIMEOUT = 300
 DEFAULT_PLACEMENT_LIMIT = 1000
-SCOUTED_HOSTS = 2
+FIRST_HOSTS_TRIED = 2
+
+LEAST_RAM_MB = 256
+NOT_BOOTABLE = ('aki', 'ari')
 
 
-class Bench:
+class Environment:
     """One run's hosts, image and temporary things. Building it only reads."""
 
     def __init__(
@@ -34,13 +40,13 @@ class Bench:
     ) -> None:
         self.cloud = cloud
         self.hosts = hosts_api.choose(cloud, hosts)
-        self.image = images.choose(cloud, image)
+        self.image = _choose_image(cloud, image)
         self.placement_limit = placement_limit
         self.progress = progress
         self.stop = pacing.Stop()
-        self.ledger = ledger.Ledger(self.stop)
+        self.cleanup = cleanup.Cleanup(self.stop)
         self._timeout = timeout
-        self._fences: dict[frozenset[hosts_api.Host], str] = {}
+        self._traits: dict[frozenset[hosts_api.Host], str] = {}
         self._controls_passed: set[str] = set()
         self._working: list[hosts_api.Host] | None = None
 
@@ -60,14 +66,14 @@ class Bench:
             # Stays so if the control is cut short: it is never repeated.
             self._working = []
             self.progress('control: one server on each host')
-            with self.ledger.scope():
+            with self.cleanup.scope():
                 self._working = self._find_working_hosts()
         return self._working
 
     def control_once(self, name: str, control: Callable[[], None]) -> None:
         """Run a control that probes share, unless it has already passed."""
         if name not in self._controls_passed:
-            with self.ledger.scope():
+            with self.cleanup.scope():
                 control()
             self._controls_passed.add(name)
 
@@ -80,25 +86,25 @@ class Bench:
     def new_tenant(
         self, max_servers: int | None = None, whole_run: bool = False
     ) -> tenant_api.Tenant:
-        name = self.ledger.new_name()
+        name = self.cleanup.new_name()
         servers = None
 
         def delete_project() -> None:
-            if servers in self.ledger.leftovers:
+            if servers in self.cleanup.leftovers:
                 raise errors.CannotTell('it still has servers')
             project.delete(self.cloud, name)
 
-        self.ledger.will_make(f'project {name}', delete_project, whole_run)
+        self.cleanup.will_make(f'project {name}', delete_project, whole_run)
         tenant = tenant_api.Tenant(
             project.create(self.cloud, name, max_servers),
-            self.ledger,
+            self.cleanup,
             self.stop,
             self.image.id,
             self._timeout,
         )
         # One more try for servers that outlived their own scope.
         servers = f'servers in project {tenant.project_id}'
-        self.ledger.will_make(servers, tenant.delete_servers, whole_run)
+        self.cleanup.will_make(servers, tenant.delete_servers, whole_run)
         return tenant
 
     def flavor(
@@ -111,10 +117,10 @@ class Bench:
         size = size or self.small
         specs = {f'aggregate_instance_extra_specs:{k}': 'true' for k in keys}
         if hosts is not None:
-            specs[f'trait:{self._fence(hosts)}'] = 'required'
-        name = self.ledger.new_name()
+            specs[f'trait:{self._trait_on(hosts)}'] = 'required'
+        name = self.cleanup.new_name()
         path = f'/flavors/{name}'
-        self.ledger.will_make(
+        self.cleanup.will_make(
             f'flavor {name}', lambda: self.cloud.compute.delete(path)
         )
         flavor = {
@@ -132,8 +138,8 @@ class Bench:
         return name
 
     def aggregate(self, as_zone: bool = False) -> aggregate_api.Aggregate:
-        name = self.ledger.new_name()
-        self.ledger.will_make(
+        name = self.cleanup.new_name()
+        self.cleanup.will_make(
             f'aggregate {name}', lambda: aggregate_api.delete(self.cloud, name)
         )
         zone = name if as_zone else None
@@ -142,7 +148,7 @@ class Bench:
     def disable(self, host: hosts_api.Host) -> None:
         """Keep new servers off a host until the scope ends."""
         path = f'/os-services/{host.service_id}'
-        reason = self.ledger.new_name()
+        reason = self.cleanup.new_name()
 
         def state() -> tuple[str, str | None]:
             service = self.cloud.compute.get(
@@ -153,7 +159,7 @@ class Bench:
         def enable() -> None:
             listed = self.cloud.compute.get('/os-aggregates')['aggregates']
             if any(
-                each['name'].startswith(self.ledger.prefix)
+                each['name'].startswith(self.cleanup.prefix)
                 and each['availability_zone']
                 and host.name in each['hosts']
                 for each in listed
@@ -165,7 +171,7 @@ class Bench:
 
         if state()[0] != 'enabled':
             raise errors.CannotTell(f'{host.name} has just been disabled')
-        self.ledger.will_make(f'disabled service on {host.name}', enable)
+        self.cleanup.will_make(f'disabled service on {host.name}', enable)
         self.cloud.compute.put(
             path, {'status': 'disabled', 'disabled_reason': reason}
         )
@@ -173,7 +179,7 @@ class Bench:
     def _find_working_hosts(self) -> list[hosts_api.Host]:
         """Nova ranks a host last after a failed build, so start with one."""
         flavor = self.flavor(self.hosts)
-        for tried, host in enumerate(self.hosts[:SCOUTED_HOSTS], 1):
+        for tried, host in enumerate(self.hosts[:FIRST_HOSTS_TRIED], 1):
             if self._that_build([host], flavor):
                 return [host, *self._that_build(self.hosts[tried:], flavor)]
         return []
@@ -189,12 +195,12 @@ class Bench:
                 self.progress(f'leaving out {host.name}: {server.fault}')
         return [host for host, server in zip(hosts, servers) if server.active]
 
-    def _fence(self, hosts: Sequence[hosts_api.Host]) -> str:
+    def _trait_on(self, hosts: Sequence[hosts_api.Host]) -> str:
         """A trait on just these hosts. Unlike a zone, no tenant feels it."""
         members = frozenset(hosts)
-        if members in self._fences:
-            return self._fences[members]
-        trait = f'CUSTOM_{self.ledger.new_name()}'.upper().replace('-', '_')
+        if members in self._traits:
+            return self._traits[members]
+        trait = f'CUSTOM_{self.cleanup.new_name()}'.upper().replace('-', '_')
 
         def remove() -> None:
             for host in members:
@@ -203,9 +209,59 @@ class Bench:
                 )
             self.cloud.placement.delete(f'/traits/{trait}')
 
-        self.ledger.will_make(f'trait {trait}', remove, whole_run=True)
+        self.cleanup.will_make(f'trait {trait}', remove, whole_run=True)
         self.cloud.placement.put(f'/traits/{trait}')
         for host in members:
             hosts_api.retag(self.cloud, host.provider, 'traits', add=trait)
-        self._fences[members] = trait
+        self._traits[members] = trait
         return trait
+
+
+@dataclasses.dataclass(frozen=True)
+class Image:
+    id: str
+    name: str
+    least_size: hosts_api.Resources
+
+
+def _choose_image(cloud: cloud_api.Cloud, wanted: str | None) -> Image:
+    """The image of this name or ID, or else the smallest public one."""
+    image = _find_image(cloud, wanted) if wanted else _smallest_image(cloud)
+    size = int(image.get('virtual_size') or image.get('size') or 0)
+    return Image(
+        id=image['id'],
+        name=image.get('name') or image['id'],
+        least_size={
+            'VCPU': 1,
+            'MEMORY_MB': max(LEAST_RAM_MB, image.get('min_ram') or 0),
+            'DISK_GB': max(
+                1, image.get('min_disk') or 0, math.ceil(size / 2**30)
+            ),
+        },
+    )
+
+
+def _find_image(cloud: cloud_api.Cloud, wanted: str) -> dict[str, Any]:
+    # Without eq:, glance takes what precedes a colon for an operator.
+    listed = cloud.image.get('/images', name=f'eq:{wanted}', status='active')
+    named = [image for image in listed['images'] if image['name'] == wanted]
+    if len(named) > 1:
+        raise errors.CannotTell(f'several images are named {wanted}')
+    if named:
+        return named[0]
+    path = f'/images/{parse.quote(wanted, safe="")}'
+    reply = cloud.image.request('GET', path, allow=[404])
+    if reply.status != 200 or reply.body.get('status') != 'active':
+        raise errors.CannotTell(f'there is no active image {wanted}')
+    return reply.body
+
+
+def _smallest_image(cloud: cloud_api.Cloud) -> dict[str, Any]:
+    # Public only: an administrator also sees every tenant's own images.
+    listed = cloud.image.get(
+        '/images', visibility='public', status='active', sort='size:asc'
+    )['images']
+    for image in listed:
+        if image['size'] and image['disk_format'] not in NOT_BOOTABLE:
+            return image
+    raise errors.CannotTell('there is no public image; name one with --image')
