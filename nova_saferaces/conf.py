@@ -6,12 +6,18 @@ parsed, and by oslo-config-generator.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib.util
 
 from oslo_config import cfg
 
+from nova_saferaces import errors
+
+#: Of the section, the configuration source and its driver.
+NAME = 'saferaces'
 GROUP = cfg.OptGroup(
-    'saferaces',
+    NAME,
     title='nova-saferaces',
     help='Read once "config_source = saferaces" is in [DEFAULT] and '
     '"driver = saferaces" is in this section.',
@@ -202,6 +208,13 @@ SETTINGS = [
         'all hosts report OWNER_NOVA is kept as long. 0 turns reuse off. '
         'Needs verify_aggregates and count_claims_in_flight.',
     ),
+    cfg.BoolOpt(
+        'tune_memory',
+        default=True,
+        help='Scheduler: collect garbage less often and use one malloc arena. '
+        "Off leaves Python's garbage collector and glibc's malloc as they "
+        'are.',
+    ),
     cfg.IntOpt(
         'resend_attempts',
         default=2,
@@ -263,6 +276,42 @@ def register(conf: cfg.ConfigOpts) -> None:
 
 def list_opts() -> list[tuple[cfg.OptGroup, list[cfg.Opt]]]:
     return [(GROUP, OPTIONS)]
+
+
+def is_enabled(conf: cfg.ConfigOpts) -> bool:
+    """Whether a service that reads these files loads the plugin."""
+    for source in conf.config_source:
+        with contextlib.suppress(cfg.Error, ValueError):
+            if conf[source].driver == NAME:
+                return True
+    return False
+
+
+def check(conf: cfg.ConfigOpts) -> None:
+    """Register the options, and refuse to start on a bad setting."""
+    refusal = errors.StartupRefused
+    if NAME in conf.config_source and not is_enabled(conf):
+        raise refusal(
+            'config_source lists saferaces, but the [saferaces] section '
+            'does not say "driver = saferaces"'
+        )
+    register(conf)
+    ours = conf.saferaces
+    for option in OPTIONS:
+        name = f'[saferaces] {option.name}'
+        try:
+            value = ours[option.dest]
+        except (cfg.Error, ValueError) as error:
+            raise refusal(f'bad value for {name}: {error}') from None
+        if value is None or value != value:  # Left empty, or NaN.
+            raise refusal(f'{name} needs a value')
+    if ours.lease_max_hold < ours.lease_term:
+        raise refusal('[saferaces] lease_max_hold is less than lease_term')
+    if ours.metrics_port and not importlib.util.find_spec('prometheus_client'):
+        raise refusal(
+            '[saferaces] metrics_port needs prometheus-client; install '
+            "'nova-saferaces[metrics]'"
+        )
 
 
 @dataclasses.dataclass(frozen=True)

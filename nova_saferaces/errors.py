@@ -14,6 +14,8 @@ class StartupRefused(SystemExit):
     """Stops a service. The commands catch it, to report its cause."""
 
     def __init__(self, cause: str) -> None:
+        # An indented line becomes part of a bad value, and may be a secret.
+        cause = cause.partition('\n')[0].partition('\\n')[0]
         super().__init__(f'nova-saferaces: refusing to start: {cause}')
         self.cause = cause
 

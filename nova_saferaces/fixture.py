@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 import fixtures
 from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import plugin
+from nova_saferaces.compat import patches
 from nova_saferaces.db import cleanups
 
 
@@ -23,9 +23,6 @@ class SafeRacesFixture(fixtures.Fixture):
     def _setUp(self) -> None:
         importlib.import_module('nova.api.openstack.wsgi_app')
         conf.register(cfg.CONF)
-        plugin.install(self._patch)
+        self.addCleanup(patches.uninstall)
+        plugin.install()
         self.addCleanup(cleanups.forget)
-
-    def _patch(self, owner: Any, name: str, value: Any) -> None:
-        self.addCleanup(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)

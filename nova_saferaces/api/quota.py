@@ -14,22 +14,14 @@ import threading
 from typing import Any
 
 from nova import exception
-from nova import objects
-from nova.api.openstack import wsgi
 from nova.compute import api as compute_api
 from nova.db.api import models
-from nova.limit import local as local_limits
-from nova.limit import placement as placement_limits
 from nova.limit import utils as limit_utils
 import sqlalchemy as sa
 
-from nova_saferaces import conf
-from nova_saferaces import plugin
 from nova_saferaces.api import admission
 from nova_saferaces.api import changes
 from nova_saferaces.api import checks
-from nova_saferaces.api import usage
-from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
 
 _MEMBERS = models.InstanceGroupMember.__table__
@@ -76,31 +68,29 @@ def _request(
     wanted: checks.Wanted | None = None, count: int = 1
 ) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        is_on = conf.is_on('admit_quota')
-        with _as_current(_Request(held, wanted, count) if is_on else None):
+        request = _Request(held, wanted, count)
+        with _as_current(request):
             yield
 
 
-def install(patch: plugin.Patch) -> None:
-    def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
+def dispatch(
+    stock: Callable[..., object], *args: Any, **kwargs: Any
+) -> object:
+    with _request():
+        return stock(*args, **kwargs)
 
-        @functools.wraps(stock)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if _current.request is None:
-                return stock(*args, **kwargs)
-            return wrapper(_current.request, stock, *args, **kwargs)
 
-        is_class = isinstance(owner, type)
-        patch(owner, name, staticmethod(call) if is_class else call)
+def _during_a_request(check: Callable[..., object]) -> Callable[..., object]:
+    """Hands `check` the current request. With none, only Nova's is called."""
 
-    patch(compute_api, 'API', API)
-    patch(wsgi.Resource, 'dispatch', _request()(wsgi.Resource.dispatch))
-    wrap(objects.Quotas, 'check_deltas', _check_deltas)
-    wrap(local_limits, 'enforce_db_limit', _enforce_db_limit)
-    wrap(placement_limits, releases.server_limits_check(), _enforce_servers)
-    usage.install(patch)
-    admission.forget_limits()
+    def call(
+        stock: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> object:
+        if _current.request is None:
+            return stock(*args, **kwargs)
+        return check(_current.request, stock, *args, **kwargs)
+
+    return call
 
 
 class API(compute_api.API):
@@ -174,7 +164,8 @@ def _will_become(
         )
 
 
-def _check_deltas(
+@_during_a_request
+def check_deltas(
     request: _Request,
     stock: Callable[..., None],
     context: Any,
@@ -207,7 +198,8 @@ def _check_deltas(
         _admit_rows(request, min(deltas), args[0], ask)
 
 
-def _enforce_db_limit(
+@_during_a_request
+def enforce_db_limit(
     request: _Request,
     stock: Callable[..., None],
     context: Any,
@@ -223,7 +215,8 @@ def _enforce_db_limit(
         ask(delta)
 
 
-def _enforce_servers(
+@_during_a_request
+def enforce_servers(
     request: _Request, stock: Callable[..., int], *args: Any, **kwargs: Any
 ) -> int:
     """Unified limits on servers. Returns how many of a range fit."""

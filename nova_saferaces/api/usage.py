@@ -11,13 +11,10 @@ from typing import Any, Counter, List, Tuple
 
 from nova import context as nova_context
 from nova import objects
-from nova import quota
 from nova.compute import instance_actions
 from nova.compute import vm_states
-from nova.limit import placement as unified_limits
 from oslo_config import cfg
 
-from nova_saferaces import plugin
 from nova_saferaces.api import changes
 from nova_saferaces.api import unbuilt
 from nova_saferaces.cloud import allocations
@@ -160,27 +157,16 @@ def _total(missed: Missed, user_id: str | None = None) -> Counter[str]:
     return total
 
 
-def install(patch: plugin.Patch) -> None:
-    # Each is what one way of counting ends in.
-    for module, name, add in (
-        (quota, '_instances_cores_ram_count_legacy', _add_to_cells),
-        (
-            quota,
-            '_instances_cores_ram_count_api_db_placement',
-            _add_to_placement,
-        ),
-        (unified_limits, '_get_usage', _add_to_limits),
-    ):
-        patch(module, name, _topped_up(getattr(module, name), add))
+def _topping_up(add: Callable[..., object]) -> Callable[..., object]:
+    """Makes a wrapper for the function in which one way of counting ends."""
 
-
-def _topped_up(
-    stock: Callable[..., Any], add: Callable[..., Any]
-) -> Callable[..., Any]:
-    @functools.wraps(stock)
     def wrapper(
-        context: Any, project_id: str, *args: Any, **kwargs: Any
-    ) -> Any:
+        stock: Callable[..., object],
+        context: nova_context.RequestContext,
+        project_id: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
         ask = functools.partial(stock, context, project_id, *args, **kwargs)
         count = getattr(_current, 'count', None)
         if count is None or count.project_id != project_id:
@@ -190,13 +176,15 @@ def _topped_up(
     return wrapper
 
 
-def _add_to_cells(
+@_topping_up
+def add_to_cells(
     count: Count, ask: Callable[[], Any], user_id: str | None = None
 ) -> Any:
     return _add_by_scope(count.missed(count.in_cells), ask(), user_id)
 
 
-def _add_to_placement(
+@_topping_up
+def add_to_placement(
     count: Count, ask: Callable[[], Any], user_id: str | None = None
 ) -> Any:
     return _add_by_scope(count.missed(count.in_placement), ask(), user_id)
@@ -212,7 +200,8 @@ def _add_by_scope(
     return usage
 
 
-def _add_to_limits(
+@_topping_up
+def add_to_limits(
     count: Count, ask: Callable[[], dict[str, int]], resource_names: list[str]
 ) -> dict[str, int]:
     missed = count.missed(count.in_placement)

@@ -6,7 +6,6 @@ be neither listed nor counted until the other services restart.
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
 from typing import Callable
 
@@ -18,7 +17,6 @@ from oslo_log import log as logging
 import sqlalchemy as sa
 
 from nova_saferaces import error_messages
-from nova_saferaces import plugin
 from nova_saferaces.db import engine
 from nova_saferaces.db import outages
 
@@ -31,20 +29,19 @@ _HAS_HOSTS = sa.exists().where(
 _MAPPED = sa.select(_CELLS.c.uuid, _HAS_HOSTS)
 
 
-def install(patch: plugin.Patch) -> None:
-    for module in (nova_context, compute_api):
-        # In Nova's tests, several services share a process.
-        stock = getattr(module.load_cells, 'stock', module.load_cells)
-        load = functools.partial(_load_cells, module, stock)
-        load.stock = stock  # type: ignore[attr-defined]
-        patch(module, 'load_cells', load)
+def load_api_cells(stock: Callable[[], None]) -> None:
+    _load_cells(compute_api, stock)
+
+
+def load_context_cells(stock: Callable[[], None]) -> None:
+    _load_cells(nova_context, stock)
 
 
 def _load_cells(module: ModuleType, stock: Callable[[], None]) -> None:
     known = {cell.uuid for cell in module.CELLS}
     try:
         with outages.not_waiting():
-            if known and _is_outdated(known):
+            if known and engine.is_configured() and _is_outdated(known):
                 # Never emptied, since another thread may be about to read it.
                 vars(module)['CELLS'] = objects.CellMappingList.get_all(
                     nova_context.get_admin_context()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from oslo_config import cfg
+
 from nova_saferaces.cmd import base
 
 
@@ -35,14 +37,14 @@ class Explain(base.Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> Any:
         from nova import context as nova_context
 
+        from nova_saferaces import conf
         from nova_saferaces import errors
-        from nova_saferaces import startup
         from nova_saferaces.tools import connectivity
         from nova_saferaces.tools.explain import account
         from nova_saferaces.tools.explain import read_only
 
         try:
-            startup.check_settings()
+            conf.check(cfg.CONF)
             connectivity.api_database()
             connectivity.placement()
             self.progress('Replaying the request.')

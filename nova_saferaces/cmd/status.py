@@ -54,8 +54,8 @@ class Status(base.Lister):
     def _rows(self, is_preflight: bool, timeout: int) -> list[report.Row]:
         from oslo_config import cfg
 
+        from nova_saferaces import conf
         from nova_saferaces.tools.status import broker
-        from nova_saferaces.tools.status import ignored_settings
         from nova_saferaces.tools.status import leases
         from nova_saferaces.tools.status import preflight
         from nova_saferaces.tools.status import service_report
@@ -87,7 +87,7 @@ class Status(base.Lister):
                 main, has_tables, timeout, self.progress
             ).rows(),
         )
-        if not ignored_settings.is_enabled(cfg.CONF) and any(
+        if not conf.is_enabled(cfg.CONF) and any(
             row.protections for row in rows
         ):
             detail = 'a service that restarts with these files becomes stock'

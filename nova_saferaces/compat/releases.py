@@ -26,16 +26,6 @@ def validates_responses() -> bool:
     return 'response_validation' in CONF.api
 
 
-def server_limits_check() -> str:
-    """The name of the function that checks servers against unified limits."""
-    from nova.limit import placement
-
-    name = 'enforce_num_instances_and_resources'
-    if hasattr(placement, name):
-        return name
-    return 'enforce_num_instances_and_flavor'
-
-
 def weighs_images() -> bool:
     """From 31, a weigher can compare the images of a host's servers."""
     options = CONF.filter_scheduler

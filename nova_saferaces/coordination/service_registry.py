@@ -7,6 +7,7 @@ another. The API serves no RPC: it keeps renewing a row among the leases.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import contextlib
 from importlib import metadata
 import json
@@ -51,12 +52,16 @@ class _ProtectedName(str):
     introduction: dict[str, Any]
 
 
-class _BaseRPCAPI(baserpc.BaseRPCAPI):
-    def ping(self, context: Any, arg: Any) -> Any:
-        answer = super().ping(context, arg)
-        if arg == QUESTION and isinstance(self.service_name, _ProtectedName):
-            answer[QUESTION] = self.service_name.introduction
-        return answer
+def ping(
+    stock: Callable[..., dict[str, object]],
+    endpoint: baserpc.BaseRPCAPI,
+    context: object,
+    arg: object,
+) -> dict[str, object]:
+    answer = stock(endpoint, context, arg)
+    if arg == QUESTION and isinstance(endpoint.service_name, _ProtectedName):
+        answer[QUESTION] = endpoint.service_name.introduction
+    return answer
 
 
 def answer_pings(manager: Any) -> None:
@@ -64,7 +69,6 @@ def answer_pings(manager: Any) -> None:
     name = _ProtectedName(manager.service_name)
     name.introduction = _introduce(name)
     manager.service_name = name
-    baserpc.BaseRPCAPI = _BaseRPCAPI
 
 
 class ApiAnnouncement:

@@ -7,7 +7,6 @@ import contextlib
 import threading
 
 from nova.db.api import api as api_db
-import sqlalchemy as sa
 from sqlalchemy import orm
 
 from nova_saferaces.db import leases
@@ -25,8 +24,7 @@ def commits_need(lease: leases.Lease) -> Iterator[None]:
         _current.lease = None
 
 
-@sa.event.listens_for(orm.Session, 'before_commit')
-def _check_lease(session: orm.Session) -> None:
+def check_lease(session: orm.Session) -> None:
     lease = getattr(_current, 'lease', None)
     if lease and session.get_bind().engine is api_db.get_engine():
         lease.check(session)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 import contextlib
-import importlib.util
 import time
 from typing import Any
 
@@ -42,18 +41,6 @@ def set_findings(counts_by_kind: Mapping[str, int]) -> None:
     """Replace the last audit's findings. Give 0 for a kind with none."""
     if _recorder:
         _recorder.record('findings', '', (time.time(), dict(counts_by_kind)))
-
-
-def problem() -> str | None:
-    """Why the metrics that nova.conf asks for cannot be served, if so."""
-    if CONF.saferaces.metrics_port and not importlib.util.find_spec(
-        'prometheus_client'
-    ):
-        return (
-            '[saferaces] metrics_port needs prometheus-client; install '
-            "'nova-saferaces[metrics]'"
-        )
-    return None
 
 
 def start(service: str) -> None:

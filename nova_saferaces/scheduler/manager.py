@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nova import exception
 from nova.compute import utils as compute_utils
+from nova.context import RequestContext
 from nova.scheduler import manager
 from nova.scheduler import utils
 import oslo_messaging as messaging
@@ -15,11 +17,14 @@ from oslo_service import periodic_task
 
 from nova_saferaces import conf
 from nova_saferaces import metrics
+from nova_saferaces.compat import patches
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import outages
 from nova_saferaces.recovery import sweep
 from nova_saferaces.scheduler import resend_server
-from nova_saferaces.tools.audit import periodic
+
+if TYPE_CHECKING:
+    from nova.service import Service
 
 
 class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
@@ -27,22 +32,18 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         self,
         driver_class: type,
         host_manager_class: type,
+        audit: Callable[[RequestContext], None],
         *args: Any,
         **kwargs: Any,
     ) -> None:
         # Nova names the class in its constructor, and building its own would
         # start loading every server in the cloud.
-        stock = manager.host_manager
-        manager.host_manager = types.SimpleNamespace(
-            HostManager=host_manager_class
-        )
-        try:
+        module = types.SimpleNamespace(HostManager=host_manager_class)
+        with patches.replaced('nova.scheduler.manager:host_manager', module):
             super().__init__(*args, **kwargs)
-        finally:
-            manager.host_manager = stock
         self._driver = driver_class(self)
         self._sweeper = sweep.Sweeper(conf.Switches.read())
-        self._auditor = periodic.Auditor()
+        self._audit_if_due = audit
         self._topic: resend_server.Topic | None = None
 
     @messaging.expected_exceptions(exception.NoValidHost)
@@ -106,7 +107,6 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         super().post_start_hook()
         if conf.is_on('idempotent_claims'):
             self._topic = resend_server.Topic(self)
-            _close_topic_when_service_stops()
 
     def graceful_shutdown(self, *args: Any, **kwargs: Any) -> None:
         # Nova shuts down thread pools here that our requests still need.
@@ -128,28 +128,20 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
     def _sweep(self, context: Any) -> None:
         self._sweeper.run_if_due(context)
 
-    @periodic_task.periodic_task(spacing=periodic.Auditor.TICK)
+    @periodic_task.periodic_task(spacing=60)
     def _audit(self, context: Any) -> None:
-        self._auditor.run_if_due(context)
+        self._audit_if_due(context)
 
 
-def _close_topic_when_service_stops() -> None:
+def stop_service(stock: Callable[[Service], None], service: Service) -> None:
     """Close both topics together, and then wait for both.
 
     No hook of the manager's will do: before Nova 34, none runs until the
     requests on Nova's own topic have been answered.
     """
-    from nova import service
-
-    stock_stop = getattr(service.Service.stop, 'stock', service.Service.stop)
-
-    def stop(self: service.Service) -> None:
-        is_ours = isinstance(self.manager, SchedulerManager)
-        if is_ours:
-            self.manager._close_topic(wait=False)
-        stock_stop(self)
-        if is_ours:
-            self.manager._close_topic()
-
-    stop.stock = stock_stop  # type: ignore[attr-defined]
-    service.Service.stop = stop
+    ours = service.manager
+    if not isinstance(ours, SchedulerManager):
+        return stock(service)
+    ours._close_topic(wait=False)
+    stock(service)
+    ours._close_topic()

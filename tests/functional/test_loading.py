@@ -6,7 +6,6 @@ import os
 import pathlib
 import subprocess
 import sys
-from unittest import mock
 
 import fixtures
 from nova.api.openstack.compute import routes
@@ -19,7 +18,9 @@ from stevedore import extension
 import testtools
 
 from nova_saferaces import conf
+from nova_saferaces import plugin
 from nova_saferaces.compat import patch_set
+from nova_saferaces.compat import patches
 from nova_saferaces.db import schema
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
@@ -73,12 +74,9 @@ class LoadingTestCase(base.Cloud):
     def refusal(self, binary):
         def start():
             if binary == 'nova-api':
-                with mock.patch.multiple(
-                    compute_api,
-                    AggregateAPI=compute_api.AggregateAPI.__mro__[1],
-                    API=compute_api.API.__mro__[1],
-                ):
-                    routes.APIRouterV21()
+                patches.uninstall()
+                plugin.install()
+                routes.APIRouterV21()
             else:
                 service.Service.create(binary=binary)
 
@@ -164,7 +162,7 @@ class Starting(LoadingTestCase):
 
     def test_a_nova_that_differs_stops_the_service_that_relies_on_it(self):
         for binary, owner, name in (
-            ('nova-api', compute_api.API.__mro__[1], '_provision_instances'),
+            ('nova-api', compute_api.API, '_provision_instances'),
             (
                 'nova-conductor',
                 conductor_manager.ComputeTaskManager,

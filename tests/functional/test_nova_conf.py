@@ -110,8 +110,8 @@ class NovaConfTest(testtools.TestCase):
             '-c',
             'import sys; from oslo_config import cfg; '
             'cfg.CONF([], project="nova"); '
-            'print(sys.modules["nova_saferaces.plugin"].driver_is_wrong, '
+            'print("nova_saferaces.plugin" in sys.modules, '
             '"nova" in sys.modules)',
             HOME=str(self.directory),
         )
-        self.assertEqual('False False', done.stdout.strip())
+        self.assertEqual('True False', done.stdout.strip())

@@ -45,9 +45,6 @@ _MOST_LOGGED = 20
 
 
 class Auditor:
-    #: How often the scheduler's manager calls `run_if_due`.
-    TICK = 60
-
     def __init__(self) -> None:
         self._due: float | None = None
         self._thread: threading.Thread | None = None

@@ -11,17 +11,16 @@ from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import errors
-from nova_saferaces import startup
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import schema
 from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.scheduler import loading
 from nova_saferaces.scheduler.phases import existing_claims
 from nova_saferaces.scheduler.phases import observe
 from nova_saferaces.tools.explain import filter_steps
-from nova_saferaces.tools.status import ignored_settings
 
 CONF = cfg.CONF
 
@@ -50,10 +49,10 @@ class Replay:
         self.shares: dict[str, dict[str, float]] = {}
         self._watched = watched
 
-        if not ignored_settings.is_enabled(CONF) or schema.version() is None:
+        if not conf.is_enabled(CONF) or schema.version() is None:
             for switch in _NOT_IN_STOCK:
                 CONF.set_override(switch, False, group='saferaces')
-        self._hosts = startup.scheduler_classes()[1]()
+        self._hosts = loading.scheduler_classes()[1]()
         # No compute host reports to us.
         self._hosts.track_instance_changes = False
         self._hosts.start()

@@ -12,7 +12,6 @@ import unicodedata
 from oslo_config import cfg
 
 from nova_saferaces import conf
-from nova_saferaces import plugin
 from nova_saferaces.tools.status import report
 
 _OPTIONS = {'driver', *(option.name for option in conf.OPTIONS)}
@@ -28,11 +27,6 @@ class _Setting(NamedTuple):
     section: str
     key: str
     value: str
-
-
-def is_enabled(config: cfg.ConfigOpts) -> bool:
-    """Whether a service that reads these files loads the plugin."""
-    return any(_driver(config, s) == plugin.NAME for s in config.config_source)
 
 
 def find(config: cfg.ConfigOpts) -> list[Finding]:
@@ -57,20 +51,20 @@ def find(config: cfg.ConfigOpts) -> list[Finding]:
 
 def _in_section(path: pathlib.Path, section: str) -> Iterator[Finding]:
     where = f'{path}: [{_shown(section)}]'
-    if section != plugin.NAME and section.lower() == plugin.NAME:
+    if section != conf.NAME and section.lower() == conf.NAME:
         yield (
             report.WARNING,
             f'{where} is in the wrong case; Nova reads it, but tools that '
             f'edit the file do not: write [saferaces]',
         )
-    elif section != plugin.NAME and _resembles(section, plugin.NAME):
+    elif section != conf.NAME and _resembles(section, conf.NAME):
         yield report.PROBLEM, f'{where} is ignored: write [saferaces]'
 
 
 def _in_setting(setting: _Setting) -> Iterator[Finding]:
     path, section, key, value = setting
     where = f'{path}: [{_shown(section)}] {_shown(key)}'
-    is_ours = section.lower() == plugin.NAME
+    is_ours = section.lower() == conf.NAME
     for name in _SWALLOWED.findall(value):
         if name in ('config_source', '[saferaces]') or (
             is_ours and name in _OPTIONS
@@ -80,7 +74,7 @@ def _in_setting(setting: _Setting) -> Iterator[Finding]:
                 f'{where} takes the indented line with {name} as part of its '
                 f'value: remove the indent',
             )
-    if _resembles(key, 'config_source') and plugin.NAME in value.lower():
+    if _resembles(key, 'config_source') and conf.NAME in value.lower():
         if (section, key) != ('DEFAULT', 'config_source'):
             yield (
                 report.PROBLEM,
@@ -91,9 +85,9 @@ def _in_setting(setting: _Setting) -> Iterator[Finding]:
         guess = difflib.get_close_matches(key.lower(), sorted(_OPTIONS), 1)
         hint = f': did you mean {guess[0]}?' if guess else ''
         yield report.PROBLEM, f'{where} is not an option{hint}'
-    elif not _resembles(section, plugin.NAME) and (
+    elif not _resembles(section, conf.NAME) and (
         key in _ONLY_OURS
-        or (section, key, value) == ('DEFAULT', 'driver', plugin.NAME)
+        or (section, key, value) == ('DEFAULT', 'driver', conf.NAME)
     ):
         yield report.PROBLEM, f'{where} is ignored: move it to [saferaces]'
 
@@ -109,11 +103,11 @@ def _in_sources(
         if (s.section, s.key) == ('DEFAULT', 'config_source')
     ]
     # The services' own check covers a wrong driver.
-    if is_enabled(config) or plugin.NAME in config.config_source:
+    if conf.is_enabled(config) or conf.NAME in config.config_source:
         yield from _dropped_sources(config, lines)
         return
-    meant = [s for s in lines if plugin.NAME in s.value.lower()]
-    close = [s for s in config.config_source if _resembles(s, plugin.NAME)]
+    meant = [s for s in lines if conf.NAME in s.value.lower()]
+    close = [s for s in config.config_source if _resembles(s, conf.NAME)]
     if close:
         text = (
             f"config_source lists '{_shown(close[0])}': write saferaces, "
@@ -124,7 +118,7 @@ def _in_sources(
             f'{lines[-1].path}: config_source replaces the earlier one in '
             f'{meant[-1].path}: list saferaces in the last'
         )
-    elif meant or any(_resembles(name, plugin.NAME) for _, name in sections):
+    elif meant or any(_resembles(name, conf.NAME) for _, name in sections):
         text = (
             '[saferaces] has no effect, because [DEFAULT] config_source does '
             'not list saferaces'
@@ -148,7 +142,7 @@ def _dropped_sources(
 
 
 def _in_unread_files(config: cfg.ConfigOpts) -> Iterator[Finding]:
-    if is_enabled(config):
+    if conf.is_enabled(config):
         return  # Most likely backups.
     for directory in config.config_dirs:
         for path in sorted(pathlib.Path(directory).iterdir()):
@@ -162,13 +156,6 @@ def _in_unread_files(config: cfg.ConfigOpts) -> Iterator[Finding]:
                     f'{path} is ignored: in a --config-dir, Nova reads only '
                     f'*.conf',
                 )
-
-
-def _driver(config: cfg.ConfigOpts, source: str) -> str | None:
-    try:
-        return config[source].driver
-    except (cfg.Error, ValueError):
-        return None
 
 
 def _resembles(text: str, name: str) -> bool:

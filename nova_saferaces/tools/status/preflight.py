@@ -12,9 +12,9 @@ from packaging import version
 from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
-from nova_saferaces import startup
 from nova_saferaces.compat import patch_set
 from nova_saferaces.db import schema
+from nova_saferaces.scheduler import loading
 from nova_saferaces.tools import connectivity
 from nova_saferaces.tools.status import ignored_settings
 from nova_saferaces.tools.status import report
@@ -44,18 +44,16 @@ def nova() -> report.Row:
 def configuration(nova_fits: bool) -> list[report.Row]:
     findings = ignored_settings.find(CONF)
     try:
-        startup.check_settings()
+        conf.check(CONF)
         if nova_fits:
-            startup.scheduler_classes()
+            loading.scheduler_classes()
         findings += _idle_switches()
     except errors.StartupRefused as refusal:
         findings.append(
             (report.PROBLEM, error_messages.one_line(refusal.cause))
         )
     if all(state != report.PROBLEM for state, _ in findings):
-        verb = (
-            'turns' if ignored_settings.is_enabled(CONF) else 'does not turn'
-        )
+        verb = 'turns' if conf.is_enabled(CONF) else 'does not turn'
         findings.insert(0, (report.OK, f'{verb} the plugin on'))
     return [report.check('configuration', *finding) for finding in findings]
 

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from nova_saferaces.api import admission
 from nova_saferaces.api import unbuilt
 from nova_saferaces.api import usage
+from nova_saferaces.compat import patches
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from tests.functional import base
@@ -219,7 +220,7 @@ class Pinned(AdmissionTestCase):
         self.assertEqual({'ACTIVE': 1}, self.finish(gate))
         held = self._get_allocations_by_server_uuid(server['id'])
         self.assertEqual([2], [a['resources']['PCPU'] for a in held.values()])
-        self.options(admit_quota=False)
+        patches.uninstall()  # Nova alone answers the same.
         self.assertEqual(expected, list(map(code_of, flavors)))
 
     def test_as_cores_in_placement(self):

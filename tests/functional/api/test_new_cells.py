@@ -39,7 +39,7 @@ class NewCell(base.Cloud):
         # Leave only what a conductor installs, as in a process of its own.
         for module in (nova_context, compute_api):
             self.stub_out(
-                f'{module.__name__}.load_cells', module.load_cells.stock
+                f'{module.__name__}.load_cells', module.load_cells.__wrapped__
             )
         self.conductor.kill()
         self.start_service('conductor')

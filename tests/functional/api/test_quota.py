@@ -166,5 +166,3 @@ class Admission(QuotaTestCase):
         self.options(lease_wait=0)
         with leases.hold(f'quota:{self.api.project_id}'):
             self.assertEqual(503, self.ask_to_boot().status_code)
-            self.options(admit_quota=False)
-            self.assertEqual('ACTIVE', self.boot()['status'])

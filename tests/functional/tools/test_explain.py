@@ -5,10 +5,10 @@ from nova import objects
 from nova.db.api import api as api_db
 import sqlalchemy as sa
 
+from nova_saferaces import conf
 from nova_saferaces.db import schema
 from nova_saferaces.db import tables
 from nova_saferaces.tools.explain import read_only
-from nova_saferaces.tools.status import ignored_settings
 from tests.functional import base
 from tests.functional import commands
 from tests.functional import faults
@@ -21,9 +21,7 @@ class ExplainTest(base.Cloud):
     def configure(self):
         # The fixture turns the plugin on with no nova.conf.
         self.useFixture(
-            fixtures.MockPatchObject(
-                ignored_settings, 'is_enabled', lambda _: True
-            )
+            fixtures.MockPatchObject(conf, 'is_enabled', lambda _: True)
         )
 
     def explain(self, server, *arguments):

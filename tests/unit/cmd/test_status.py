@@ -8,6 +8,7 @@ import fixtures
 from oslo_config import cfg
 import testtools
 
+from nova_saferaces import conf
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.tools.status import broker
 from nova_saferaces.tools.status import ignored_settings
@@ -30,9 +31,7 @@ class NearMissesTest(testtools.TestCase):
         config(
             [f'--config-file={root}/nova.conf', f'--config-dir={root}/conf d']
         )
-        return ignored_settings.is_enabled(config), ignored_settings.find(
-            config
-        )
+        return conf.is_enabled(config), ignored_settings.find(config)
 
     def test_files_that_work(self):
         for texts in (
