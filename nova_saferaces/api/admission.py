@@ -3,7 +3,7 @@
 A request writes a reservation, reads those of the others, and has Nova check
 with them added. Of two requests, at least one sees the other. The sum may be
 too high, so a request that fits waits for nobody, and one that does not is
-counted again, exactly, while the other such requests wait for their turn.
+counted again, exactly, under a lease that such requests take one at a time.
 """
 
 from __future__ import annotations
@@ -31,10 +31,10 @@ CONF = cfg.CONF
 #: More than any limit that Nova or keystone can store.
 BEYOND_ANY_LIMIT = 2**32
 
-# The turn only orders requests, so it is safe to take from a slow holder.
-_TURN_TERM = 5
+# That lease only orders requests, so it is safe to take from a slow holder.
+_RECOUNT_TERM = 5
 # Seconds for which a refusal waits in case a request under way is undone.
-_PATIENCE = 2
+_REFUSAL_WAIT = 2
 
 # Where a limit was found lately. A stale entry only costs a reservation.
 _limited: cachetools.TTLCache[str, bool] = cachetools.TTLCache(10000, ttl=60)
@@ -49,7 +49,8 @@ class Check(abc.ABC):
     """One call of Nova's that raises OverQuota."""
 
     def __init__(self, scope: str) -> None:
-        self.turn = f'quota:{scope}'
+        #: The lease under which a request is counted again, exactly.
+        self.lease_name = f'quota:{scope}'
         self.prefix = f'admitted:{scope}:'
 
     @abc.abstractmethod
@@ -74,7 +75,7 @@ def admit(check: Check, held: contextlib.ExitStack) -> bool:
     Returns False, with nothing reserved, if no limit applies.
     """
     with _limited_lock:
-        is_known = check.turn in _limited
+        is_known = check.lease_name in _limited
     if not is_known and not _has_limit(check):
         return False
     with http_errors.outage_is_503():
@@ -86,7 +87,7 @@ def admit(check: Check, held: contextlib.ExitStack) -> bool:
         if is_known and not _has_limit(check):
             return False
         try:
-            _reserve_in_turn(check, held, began)
+            _reserve_exactly(check, held, began)
         except (Miscounted, errors.LeaseLost, errors.LeaseTimeout):
             raise http_errors.TryAgain(
                 detail='Timed out counting usage against the quota.'
@@ -100,17 +101,17 @@ def forget_limits() -> None:
 
 
 def _has_limit(check: Check) -> bool:
-    """If there is none, this was Nova's own check and cost nothing more."""
+    """Where no limit applies, this call is all the checking that is done."""
     try:
         check.run_beyond_any_limit()
     except exception.OverQuota:
         with _limited_lock:
-            _limited[check.turn] = True
+            _limited[check.lease_name] = True
         return True
     return False
 
 
-def _reserve_in_turn(
+def _reserve_exactly(
     check: Check, held: contextlib.ExitStack, began: float
 ) -> None:
     @tenacity.retry(
@@ -120,20 +121,25 @@ def _reserve_in_turn(
         reraise=True,
     )
     def reserve() -> None:
-        if time.monotonic() > began + _PATIENCE:
+        if time.monotonic() > began + _REFUSAL_WAIT:
             # What does not fit by itself need not wait for a slow request.
             check.run([], exact=True)
         held.enter_context(_reserved(check, exact=True))
 
     wait = CONF.saferaces.lease_wait
-    term = min(_TURN_TERM, CONF.saferaces.lease_term)
-    turn = functools.partial(leases.hold, check.turn, note='turn', term=term)
-    with contextlib.suppress(errors.LeaseTimeout), turn(min(wait, _PATIENCE)):
+    term = min(_RECOUNT_TERM, CONF.saferaces.lease_term)
+    # Having a note tells it from the lease that release 0.2 takes.
+    hold = functools.partial(
+        leases.hold, check.lease_name, note='turn', term=term
+    )
+    with contextlib.suppress(errors.LeaseTimeout), hold(
+        min(wait, _REFUSAL_WAIT)
+    ):
         return reserve()
-    # The turn's holder may be waiting for a slow request.
+    # The lease's holder may be waiting for a slow request.
     with contextlib.suppress(Miscounted):
         check.run([], exact=True)
-    with turn(max(0, wait - _PATIENCE)):
+    with hold(max(0, wait - _REFUSAL_WAIT)):
         reserve()
 
 
@@ -151,6 +157,6 @@ def _reserved(check: Check, exact: bool) -> Iterator[None]:
             if others:
                 raise Miscounted() from None
             raise
-        # If we stalled, a request that did not count us has revoked it.
+        # If we stalled, another request has revoked our reservation.
         ours.check()
         yield

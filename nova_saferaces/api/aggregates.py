@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent import futures
 import contextlib
-import functools
-import threading
 from typing import Any
 
 from nova import exception
 from nova import objects
 from nova.compute import api as compute_api
+from nova.context import RequestContext
 from nova.scheduler.client import query
 from oslo_log import log as logging
 
-from nova_saferaces import conf
 from nova_saferaces import errors
+from nova_saferaces import threads
 from nova_saferaces.api import http_errors
 from nova_saferaces.cloud import placement
 from nova_saferaces.coordination import aggregate_sync
@@ -31,55 +31,43 @@ _FANOUT_DEADLINE = 5
 class AggregateAPI(compute_api.AggregateAPI):
     def __init__(self) -> None:
         super().__init__()
-        if conf.is_on('serialize_aggregates'):
-            self.query_client = _FanoutWithDeadline()
+        self.query_client = _FanoutWithDeadline()
 
     @property
-    def placement_client(self) -> Any:
-        if conf.is_on('serialize_aggregates'):
-            return _FirstNodeMirror()
-        return super().placement_client
+    def placement_client(self) -> _FirstNodeClient:
+        return _FirstNodeClient()
 
-    def update_aggregate(
-        self, context: Any, aggregate_id: Any, values: Any
-    ) -> Any:
+    def update_aggregate(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
-            return super().update_aggregate(context, aggregate_id, values)
+            return super().update_aggregate(*args, **kwargs)
 
-    def update_aggregate_metadata(
-        self, context: Any, aggregate_id: Any, metadata: Any
-    ) -> Any:
+    def update_aggregate_metadata(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
-            return super().update_aggregate_metadata(
-                context, aggregate_id, metadata
-            )
+            return super().update_aggregate_metadata(*args, **kwargs)
 
-    def delete_aggregate(self, context: Any, aggregate_id: Any) -> Any:
+    def delete_aggregate(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
-            return super().delete_aggregate(context, aggregate_id)
+            return super().delete_aggregate(*args, **kwargs)
 
     def add_host_to_aggregate(
-        self, context: Any, aggregate_id: Any, host_name: str
-    ) -> Any:
-        with _mirrored(context, aggregate_id, host_name, joins=True):
+        self, context: RequestContext, aggregate_id: int, host_name: str
+    ) -> objects.Aggregate:
+        with _synced(context, aggregate_id, host_name, joins=True):
             return super().add_host_to_aggregate(
                 context, aggregate_id, host_name
             )
 
     def remove_host_from_aggregate(
-        self, context: Any, aggregate_id: Any, host_name: str
-    ) -> Any:
-        with _mirrored(context, aggregate_id, host_name, joins=False):
+        self, context: RequestContext, aggregate_id: int, host_name: str
+    ) -> objects.Aggregate:
+        with _synced(context, aggregate_id, host_name, joins=False):
             return super().remove_host_from_aggregate(
                 context, aggregate_id, host_name
             )
 
 
 @contextlib.contextmanager
-def _serialized() -> Iterator[leases.Lease | None]:
-    if not conf.is_on('serialize_aggregates'):
-        yield None
-        return
+def _serialized() -> Iterator[leases.Lease]:
     try:
         with http_errors.outage_is_503():
             schema.ensure()
@@ -98,33 +86,43 @@ def _serialized() -> Iterator[leases.Lease | None]:
 
 
 @contextlib.contextmanager
-def _mirrored(
-    context: Any, aggregate_id: Any, host: str, joins: bool
+def _synced(
+    context: RequestContext, aggregate_id: int, host: str, joins: bool
 ) -> Iterator[None]:
     """Serialise a change of membership and bring placement in line.
 
-    Operators sort bare metal nodes in placement by hand, so a call that Nova
-    refuses must leave them as they are.
+    Operators edit the placement aggregates of bare metal nodes by hand, so a
+    call that Nova refuses must leave them as they are.
     """
     with _serialized() as lease:
-        aggregate = lease and _find(context, aggregate_id)
-        if (
-            not lease
-            or not aggregate
-            or aggregate_sync.has_host(aggregate, host) == joins
-        ):
+        try:
+            aggregate = objects.Aggregate.get_by_id(context, aggregate_id)
+        except exception.AggregateNotFound:
+            aggregate = None  # Nova reports it, after its notification.
+        if not aggregate or aggregate_sync.has_host(aggregate, host) == joins:
             yield
             return
-        note = aggregate_sync.record_change(aggregate.uuid, host, joins)
-        finish = functools.partial(
-            _finish_mirror, context, aggregate.uuid, host, note, lease
-        )
+        uuid = aggregate.uuid
+        change_id = aggregate_sync.record_change(uuid, host, joins)
+
+        def finish() -> None:
+            try:
+                aggregate_sync.finish_change(context, change_id, uuid, host)
+                lease.check()
+                aggregate_sync.forget_change(change_id)
+            except Exception as error:
+                LOG.warning(
+                    "Placement's aggregates for host %s are left to the "
+                    'sweep: %r',
+                    host,
+                    error,
+                )
+
         try:
             yield
         except exception.InvalidAggregateAction:
-            aggregate_sync.forget_change(
-                note
-            )  # Refused before anything was written.
+            # Nova refused before it wrote anything.
+            aggregate_sync.forget_change(change_id)
             raise
         except exception.NovaException:
             finish()
@@ -132,37 +130,11 @@ def _mirrored(
         finish()
 
 
-def _find(context: Any, aggregate_id: Any) -> Any:
-    try:
-        return objects.Aggregate.get_by_id(context, aggregate_id)
-    except exception.AggregateNotFound:
-        return None  # Nova reports it, after its notification.
-
-
-def _finish_mirror(
-    context: Any,
-    aggregate_uuid: str,
-    host: str,
-    note: str,
-    lease: leases.Lease,
-) -> None:
-    try:
-        aggregate_sync.finish_change(context, note, aggregate_uuid, host)
-        lease.check()
-        aggregate_sync.forget_change(note)
-    except Exception as error:
-        LOG.warning(
-            "Placement's aggregates for host %s are left to the sweep: %r",
-            host,
-            error,
-        )
-
-
-class _FirstNodeMirror:
-    """Stands in for the client with which Nova mirrors a host's first node."""
+class _FirstNodeClient:
+    """For Nova's own update of placement, which covers only a first node."""
 
     def aggregate_add_host(self, *args: Any, **kwargs: Any) -> None:
-        """Left to `_mirrored`, which adds every node."""
+        """Left to `_synced`, which adds every node."""
 
     def aggregate_remove_host(self, *args: Any, **kwargs: Any) -> None:
         # Nova removes from placement first, so that an outage fails the call.
@@ -191,6 +163,4 @@ def _wait_a_while_for(send: Callable[..., None], *args: Any) -> None:
         except Exception:
             LOG.exception('Cannot tell the schedulers of an aggregate change')
 
-    sender = threading.Thread(target=run, name='fanout', daemon=True)
-    sender.start()
-    sender.join(_FANOUT_DEADLINE)
+    futures.wait([threads.start(run)], _FANOUT_DEADLINE)

@@ -8,23 +8,23 @@ import dataclasses
 import functools
 from typing import Any
 
-from nova import context as nova_context
 from nova import exception
 from nova import objects
 from nova import utils
+from nova.context import RequestContext
 
 from nova_saferaces.api import admission
 from nova_saferaces.api import http_errors
-from nova_saferaces.api import unbuilt
+from nova_saferaces.api import pending
 from nova_saferaces.api import usage
 from nova_saferaces.db import leases
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class RequestedServer:
     """What each of a request's servers is to become."""
 
-    context: nova_context.RequestContext
+    context: RequestContext
     flavor: objects.Flavor
     is_bfv: bool
     #: A boot has an image, and any other request a server.
@@ -35,13 +35,13 @@ class Wanted:
     def project_id(self) -> str:
         return str((self.instance or self.context).project_id)
 
-    def size(self, count: int) -> unbuilt.Unbuilt:
+    def size(self, count: int) -> pending.Size:
         image = self.image or {}
         if self.instance:
             stored = self.instance.system_metadata
             image = utils.get_image_from_system_metadata(stored)
         user_id = (self.instance or self.context).user_id
-        return unbuilt.of_flavor(
+        return pending.of_flavor(
             self.flavor, image, self.is_bfv, user_id, count
         )
 
@@ -51,28 +51,28 @@ class Servers(admission.Check):
 
     def __init__(
         self,
-        wanted: Wanted,
+        server: RequestedServer,
         count: int,
         ask: Callable[[], object],
         ask_too_much: Callable[[], object],
     ) -> None:
         """`count` is 0 if Nova's check leaves out the request itself."""
-        super().__init__(wanted.project_id)
-        self._wanted = wanted
+        super().__init__(server.project_id)
+        self._server = server
         self._count = count
         self._ask = ask
         self._ask_too_much = ask_too_much
 
     @functools.cached_property
-    def size(self) -> unbuilt.Unbuilt:
-        return self._wanted.size(self._count or 1)
+    def size(self) -> pending.Size:
+        return self._server.size(self._count or 1)
 
     def note(self) -> str:
         return self.size.as_note()
 
     def reservations(self) -> list[str | None]:
-        # Release 0.2 counts before it reserves, in a turn that has no note.
-        if None in leases.survivors(self.turn):
+        # Release 0.2 counts before it reserves, under a lease with no note.
+        if None in leases.survivors(self.lease_name):
             raise admission.Miscounted()
         return super().reservations()
 
@@ -80,32 +80,37 @@ class Servers(admission.Check):
         self._ask_too_much()
 
     def run(self, others: list[str | None], exact: bool) -> None:
-        count = usage.Count(
-            self._wanted.context,
-            self._wanted.project_id,
-            unbuilt.of_notes(others),
+        correction = usage.Correction(
+            self._server.context,
+            self._server.project_id,
+            pending.of_notes(others),
             exact,
             unchecked=None if self._count else self.size,
         )
         try:
-            with count.added():
+            with correction.applied():
                 self._ask()
         except exception.OverQuota:
-            if others or not count.was_exact():
+            if others or not correction.was_exact():
                 raise admission.Miscounted() from None
             raise
 
 
 def most_that_fit(
-    wanted: Wanted, ask: Callable[[int, int], int], least: int, most: int
+    server: RequestedServer,
+    ask: Callable[[int, int], int],
+    least: int,
+    most: int,
 ) -> int:
-    """The size of a range that is worth trying next. It admits nothing."""
+    """How many servers of a range to try next. It reserves nothing."""
     with http_errors.outage_is_503():
-        count = usage.Count(wanted.context, wanted.project_id, [], exact=True)
+        correction = usage.Correction(
+            server.context, server.project_id, [], exact=True
+        )
         fit = least
-        with count.added(), contextlib.suppress(exception.OverQuota):
+        with correction.applied(), contextlib.suppress(exception.OverQuota):
             fit = ask(least, most)
-        return fit if count.was_exact() else most
+        return fit if correction.was_exact() else most
 
 
 class Rows(admission.Check):

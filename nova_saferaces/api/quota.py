@@ -14,14 +14,16 @@ import threading
 from typing import Any
 
 from nova import exception
+from nova import objects
 from nova.compute import api as compute_api
+from nova.context import RequestContext
 from nova.db.api import models
 from nova.limit import utils as limit_utils
 import sqlalchemy as sa
 
 from nova_saferaces.api import admission
-from nova_saferaces.api import changes
 from nova_saferaces.api import checks
+from nova_saferaces.api import pending
 from nova_saferaces.db import engine
 
 _MEMBERS = models.InstanceGroupMember.__table__
@@ -33,7 +35,7 @@ _MEMBERS_OF = sa.select(_MEMBERS.c.instance_uuid).where(
 @dataclasses.dataclass
 class _Request:
     held: contextlib.ExitStack
-    wanted: checks.Wanted | None = None
+    server: checks.RequestedServer | None = None
     #: The most rows that it adds to any table.
     count: int = 1
     #: The checks that it has passed. Nova repeats some.
@@ -42,7 +44,7 @@ class _Request:
     def admit(self, check: admission.Check) -> bool:
         with _as_current(None):  # The check calls what we have wrapped.
             is_reserved = admission.admit(check, self.held)
-        self.passed.add(check.turn)
+        self.passed.add(check.lease_name)
         return is_reserved
 
 
@@ -65,11 +67,10 @@ def _as_current(request: _Request | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _request(
-    wanted: checks.Wanted | None = None, count: int = 1
+    server: checks.RequestedServer | None = None, count: int = 1
 ) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        request = _Request(held, wanted, count)
-        with _as_current(request):
+        with _as_current(_Request(held, server, count)):
             yield
 
 
@@ -94,25 +95,25 @@ def _during_a_request(check: Callable[..., object]) -> Callable[..., object]:
 
 
 class API(compute_api.API):
-    """Says what a request's servers will become, which no check is told."""
+    """Records what a request's servers will become, for the checks to see."""
 
     def _provision_instances(
         self,
-        context: Any,
-        flavor: Any,
+        context: RequestContext,
+        flavor: objects.Flavor,
         min_count: int,
         max_count: int,
-        base_options: Any,
-        boot_meta: Any,
-        security_groups: Any,
-        block_device_mapping: Any,
+        base_options: object,
+        boot_meta: dict[str, Any],
+        security_groups: object,
+        block_device_mapping: objects.BlockDeviceMappingList,
         *args: Any,
         **kwargs: Any,
-    ) -> Any:
+    ) -> object:
         root = block_device_mapping and block_device_mapping.root_bdm()
         is_bfv = bool(root and root.is_volume)
-        wanted = checks.Wanted(context, flavor, is_bfv, image=boot_meta)
-        with _request(wanted, max_count):
+        server = checks.RequestedServer(context, flavor, is_bfv, boot_meta)
+        with _request(server, max_count):
             return super()._provision_instances(
                 context,
                 flavor,
@@ -128,10 +129,10 @@ class API(compute_api.API):
 
     def _check_quota_for_upsize(
         self,
-        context: Any,
-        instance: Any,
-        current_flavor: Any,
-        new_flavor: Any,
+        context: RequestContext,
+        instance: objects.Instance,
+        current_flavor: objects.Flavor,
+        new_flavor: objects.Flavor,
         is_bfv: bool,
         is_revert: bool,
     ) -> None:
@@ -141,7 +142,10 @@ class API(compute_api.API):
         )
 
     def _check_quota_unshelve_offloaded(
-        self, context: Any, instance: Any, request_spec: Any
+        self,
+        context: RequestContext,
+        instance: objects.Instance,
+        request_spec: objects.RequestSpec,
     ) -> None:
         is_bfv = 'is_bfv' in request_spec and request_spec.is_bfv
         _will_become(context, instance, instance.flavor, is_bfv)
@@ -149,17 +153,22 @@ class API(compute_api.API):
             context, instance, request_spec
         )
 
-    def restore(self, context: Any, instance: Any) -> None:
-        # Its disk is of no account, since it has kept its allocation.
+    def restore(
+        self, context: RequestContext, instance: objects.Instance
+    ) -> None:
+        # Leave its disk out, since it has kept its allocation.
         _will_become(context, instance, instance.flavor, is_bfv=True)
         super().restore(context, instance)
 
 
 def _will_become(
-    context: Any, instance: Any, flavor: Any, is_bfv: bool
+    context: RequestContext,
+    instance: objects.Instance,
+    flavor: objects.Flavor,
+    is_bfv: bool,
 ) -> None:
     if _current.request:
-        _current.request.wanted = checks.Wanted(
+        _current.request.server = checks.RequestedServer(
             context, flavor, is_bfv, instance=instance
         )
 
@@ -168,7 +177,7 @@ def _will_become(
 def check_deltas(
     request: _Request,
     stock: Callable[..., None],
-    context: Any,
+    context: RequestContext,
     deltas: dict[str, int],
     *args: Any,
     **kwargs: Any,
@@ -202,7 +211,7 @@ def check_deltas(
 def enforce_db_limit(
     request: _Request,
     stock: Callable[..., None],
-    context: Any,
+    context: RequestContext,
     entity_type: str,
     entity_scope: str,
     delta: int,
@@ -226,7 +235,7 @@ def enforce_servers(
         with _as_current(None):  # Nova's function calls itself.
             return stock(*subject, at_least, at_most, **kwargs)
 
-    if not limit_utils.use_unified_limits() or not request.wanted:
+    if not limit_utils.use_unified_limits() or not request.server:
         return ask(least, most)
     beyond = admission.BEYOND_ANY_LIMIT
     too_much = functools.partial(ask, beyond, beyond)
@@ -239,7 +248,7 @@ def enforce_servers(
         except exception.OverQuota:
             if count <= least:
                 raise
-        count = checks.most_that_fit(request.wanted, ask, least, count - 1)
+        count = checks.most_that_fit(request.server, ask, least, count - 1)
 
 
 def _admit_servers(
@@ -248,19 +257,19 @@ def _admit_servers(
     ask: Callable[[], object],
     ask_too_much: Callable[[], object],
 ) -> None:
-    wanted = request.wanted
-    if not wanted:
+    server = request.server
+    if not server:
         ask()
         return
-    check = checks.Servers(wanted, count, ask, ask_too_much)
-    if request.admit(check) and wanted.instance:
+    check = checks.Servers(server, count, ask, ask_too_much)
+    if request.admit(check) and server.instance:
         # This runs just before the reservation ends.
         request.held.callback(
-            changes.record,
-            wanted.project_id,
-            wanted.context.request_id,
+            pending.record_change,
+            server.project_id,
+            server.context.request_id,
             dataclasses.replace(
-                check.size, instance_uuid=wanted.instance.uuid
+                check.size, instance_uuid=server.instance.uuid
             ),
         )
 
@@ -269,7 +278,7 @@ def _admit_rows(
     request: _Request, name: str, owner: str, ask: Callable[[int], object]
 ) -> None:
     check = checks.Rows(name, owner, request.count, ask)
-    if check.turn in request.passed:
+    if check.lease_name in request.passed:
         ask(1)
     else:
         request.admit(check)

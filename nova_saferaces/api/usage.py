@@ -7,38 +7,42 @@ from collections.abc import Callable, Iterator
 import contextlib
 import functools
 import threading
-from typing import Any, Counter, List, Tuple
+from typing import Any, Counter, Dict, List, Tuple
 
-from nova import context as nova_context
 from nova import objects
 from nova.compute import instance_actions
 from nova.compute import vm_states
+from nova.context import RequestContext
 from oslo_config import cfg
+import sqlalchemy as sa
 
-from nova_saferaces.api import changes
-from nova_saferaces.api import unbuilt
+from nova_saferaces.api import pending
 from nova_saferaces.cloud import allocations
 
 CONF = cfg.CONF
 
 #: For each request under way: its user, and the amounts that Nova misses.
-Missed = List[Tuple[str, Counter[str]]]
+Uncounted = List[Tuple[str, Counter[str]]]
+
+#: Amounts by scope (project or user) and resource.
+Usage = Dict[str, Dict[str, int]]
 
 _current = threading.local()
 
 
-class Count:
-    """The requests that are under way in a project, for one check."""
+class Correction:
+    """What one check adds to Nova's count, for the requests under way."""
 
     def __init__(
         self,
-        context: nova_context.RequestContext,
+        context: RequestContext,
         project_id: str,
-        reserved: list[unbuilt.Unbuilt],
+        reserved: list[pending.Size],
         exact: bool,
-        unchecked: unbuilt.Unbuilt | None = None,
+        unchecked: pending.Size | None = None,
     ) -> None:
-        """Read `reserved` first: each ends once its other records exist.
+        """Read `reserved` before this call, since a reservation ends as soon
+        as the build request or the change's note exists.
 
         Unless `exact`, nothing is looked up, and a server may count twice.
         """
@@ -47,38 +51,40 @@ class Count:
         #: The request's own size, if Nova's check leaves that out.
         self.unchecked = unchecked
         self._reserved = reserved
-        self._builds = unbuilt.of_build_requests(project_id)
-        self._changes = changes.read(project_id)
+        self._builds = pending.of_build_requests(project_id)
+        self._changes = pending.read_changes(project_id)
         self._exact = exact
-        self._missed: dict[Callable[[], Missed], Missed] = {}
+        self._uncounted: dict[Callable[[], Uncounted], Uncounted] = {}
 
     @contextlib.contextmanager
-    def added(self) -> Iterator[None]:
-        _current.count = self
+    def applied(self) -> Iterator[None]:
+        _current.correction = self
         try:
             yield
         finally:
-            _current.count = None
+            _current.correction = None
 
-    def missed(self, where: Callable[[], Missed]) -> Missed:
+    def uncounted(self, read: Callable[[], Uncounted]) -> Uncounted:
         """Call before Nova counts, so that a server is never left out."""
-        if where not in self._missed:
-            self._missed[where] = where()
-        return self._missed[where]
+        if read not in self._uncounted:
+            self._uncounted[read] = read()
+        return self._uncounted[read]
 
     def was_exact(self) -> bool:
         """Whether no server can have been counted both by Nova and by us."""
         if not self._exact:
-            return not any(self._missed.values())
-        return all(where() == missed for where, missed in self._missed.items())
+            return not any(self._uncounted.values())
+        return all(read() == was for read, was in self._uncounted.items())
 
-    def in_cells(self) -> Missed:
+    def in_cells(self) -> Uncounted:
         sizes = [*self._builds, *self._changes.values()]
         states = {}
         if self._exact:
-            states = changes.states_of(self._context, sizes, self._cells())
-            sizes = self._builds + changes.under_way(self._changes, states)
-        missed = []
+            states = pending.states_of(self._context, sizes, self._cells())
+            sizes = self._builds + pending.changes_under_way(
+                self._changes, states
+            )
+        uncounted = []
         for size in self._reserved + sizes:
             amounts = _times(size, instances=1, cores=size.cores, ram=size.ram)
             state = states.get(size.instance_uuid)
@@ -86,17 +92,17 @@ class Count:
                 amounts -= collections.Counter(
                     instances=1, cores=state.vcpus, ram=state.memory_mb
                 )
-            missed.append((size.user_id, amounts))
-        return missed
+            uncounted.append((size.user_id, amounts))
+        return uncounted
 
-    def in_placement(self) -> Missed:
+    def in_placement(self) -> Uncounted:
         changing = list(self._changes.values())
         states = {}
         if self._exact:
-            states = changes.states_of(self._context, changing)
-            changing = changes.under_way(self._changes, states)
+            states = pending.states_of(self._context, changing)
+            changing = pending.changes_under_way(self._changes, states)
         # Servers are counted by their mappings, which the API itself writes.
-        missed = [
+        uncounted = [
             (size.user_id, _claim(size) + _times(size, instances=1))
             for size in self._reserved
         ]
@@ -104,11 +110,11 @@ class Count:
             amounts = _claim(size)
             if self._exact and self._has_claimed(size, states):
                 amounts.clear()
-            missed.append((size.user_id, amounts))
-        return missed
+            uncounted.append((size.user_id, amounts))
+        return uncounted
 
     def _has_claimed(
-        self, size: unbuilt.Unbuilt, states: dict[str | None, Any]
+        self, size: pending.Size, states: dict[str | None, sa.Row]
     ) -> bool:
         consumers = [size.instance_uuid]
         state = states.get(size.instance_uuid)
@@ -130,13 +136,13 @@ class Count:
         return {cell.uuid for cell in cells}
 
 
-def _times(size: unbuilt.Unbuilt, **amounts: int) -> Counter[str]:
+def _times(size: pending.Size, **amounts: int) -> Counter[str]:
     return collections.Counter(
         {name: size.count * amount for name, amount in amounts.items()}
     )
 
 
-def _claim(size: unbuilt.Unbuilt) -> Counter[str]:
+def _claim(size: pending.Size) -> Counter[str]:
     """Under both the legacy names and those of unified limits."""
     held = collections.Counter(
         size.resources or {'VCPU': size.cores, 'MEMORY_MB': size.ram}
@@ -149,67 +155,66 @@ def _claim(size: unbuilt.Unbuilt) -> Counter[str]:
     )
 
 
-def _total(missed: Missed, user_id: str | None = None) -> Counter[str]:
+def _total(uncounted: Uncounted, user_id: str | None = None) -> Counter[str]:
     total: Counter[str] = collections.Counter()
-    for owner, amounts in missed:
+    for owner, amounts in uncounted:
         if user_id in (None, owner):
             total.update(amounts)
     return total
 
 
-def _topping_up(add: Callable[..., object]) -> Callable[..., object]:
-    """Makes a wrapper for the function in which one way of counting ends."""
+def _correcting(add: Callable[..., object]) -> Callable[..., object]:
+    """Makes the wrapper for one of Nova's functions that count usage."""
 
     def wrapper(
         stock: Callable[..., object],
-        context: nova_context.RequestContext,
+        context: RequestContext,
         project_id: str,
         *args: Any,
         **kwargs: Any,
     ) -> object:
         ask = functools.partial(stock, context, project_id, *args, **kwargs)
-        count = getattr(_current, 'count', None)
-        if count is None or count.project_id != project_id:
+        correction = getattr(_current, 'correction', None)
+        if correction is None or correction.project_id != project_id:
             return ask()
-        return add(count, ask, *args, **kwargs)
+        return add(correction, ask, *args, **kwargs)
 
     return wrapper
 
 
-@_topping_up
-def add_to_cells(
-    count: Count, ask: Callable[[], Any], user_id: str | None = None
-) -> Any:
-    return _add_by_scope(count.missed(count.in_cells), ask(), user_id)
-
-
-@_topping_up
-def add_to_placement(
-    count: Count, ask: Callable[[], Any], user_id: str | None = None
-) -> Any:
-    return _add_by_scope(count.missed(count.in_placement), ask(), user_id)
-
-
 def _add_by_scope(
-    missed: Missed, usage: dict[str, dict[str, int]], user_id: str | None
-) -> dict[str, dict[str, int]]:
+    source: str,
+    correction: Correction,
+    ask: Callable[[], Usage],
+    user_id: str | None = None,
+) -> Usage:
+    uncounted = correction.uncounted(getattr(correction, source))
+    usage = ask()
     for scope, used in usage.items():
-        extra = _total(missed, user_id if scope == 'user' else None)
+        extra = _total(uncounted, user_id if scope == 'user' else None)
         for name in used:
             used[name] += extra[name]
     return usage
 
 
-@_topping_up
+add_to_cells = _correcting(functools.partial(_add_by_scope, 'in_cells'))
+add_to_placement = _correcting(
+    functools.partial(_add_by_scope, 'in_placement')
+)
+
+
+@_correcting
 def add_to_limits(
-    count: Count, ask: Callable[[], dict[str, int]], resource_names: list[str]
+    correction: Correction,
+    ask: Callable[[], dict[str, int]],
+    resource_names: list[str],
 ) -> dict[str, int]:
-    missed = count.missed(count.in_placement)
-    extra = _total(missed)
+    uncounted = correction.uncounted(correction.in_placement)
+    extra = _total(uncounted)
     extra['servers'] = extra['instances']
-    if missed and count.unchecked:
-        # Left to Nova's recheck, it could have the others refused too.
-        extra += _claim(count.unchecked)
+    if uncounted and correction.unchecked:
+        # Otherwise Nova's later recheck could refuse the others too.
+        extra += _claim(correction.unchecked)
     if (
         CONF.workarounds.unified_limits_count_pcpu_as_vcpu
         and 'class:PCPU' not in resource_names

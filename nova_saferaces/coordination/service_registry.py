@@ -12,11 +12,11 @@ import contextlib
 from importlib import metadata
 import json
 import os
-from typing import Any
 import uuid
 
 from nova import baserpc
 from nova.db.api import api as api_db
+from nova.manager import Manager
 from oslo_config import cfg
 import sqlalchemy as sa
 
@@ -35,7 +35,7 @@ API_PREFIX = 'api:'
 API_BEAT = 10
 
 
-def _introduce(service: str) -> dict[str, Any]:
+def _introduce(service: str) -> dict[str, object]:
     switches = conf.switches_of(service)
     return {
         'host': CONF.host,
@@ -47,9 +47,9 @@ def _introduce(service: str) -> dict[str, Any]:
 
 
 class _ProtectedName(str):
-    """A service's name is all that Nova hands its ping endpoint."""
+    """Carries our answer, as Nova gives its ping endpoint only this name."""
 
-    introduction: dict[str, Any]
+    introduction: dict[str, object]
 
 
 def ping(
@@ -64,7 +64,7 @@ def ping(
     return answer
 
 
-def answer_pings(manager: Any) -> None:
+def answer_pings(manager: Manager) -> None:
     """Call it in each worker, before Nova starts its RPC server."""
     name = _ProtectedName(manager.service_name)
     name.introduction = _introduce(name)
@@ -78,7 +78,7 @@ class ApiAnnouncement:
         if releases.is_standalone_api():
             # The standalone API registers under its address, not its host.
             introduction['listed_as'] = CONF.osapi_compute_listen
-        self._name = API_PREFIX + introduction['worker']
+        self._name = f'{API_PREFIX}{introduction["worker"]}'
         self._row = {
             'name': self._name,
             'owner': f'{CONF.host[:200]}:{os.getpid()}:',
@@ -90,7 +90,7 @@ class ApiAnnouncement:
     def renew(self) -> None:
         expiry = engine.Now() + engine.milliseconds(3 * API_BEAT)
         ours = LEASES.update().where(LEASES.c.name == self._name)
-        # The next beat tries again, and requests report a database's faults.
+        # The next renewal tries again. Requests log database errors.
         with contextlib.suppress(Exception), self._database.begin() as conn:
             if not conn.execute(ours.values(expires_at=expiry)).rowcount:
                 conn.execute(

@@ -10,7 +10,7 @@ from oslo_db import exception as db_exc
 import sqlalchemy as sa
 
 from nova_saferaces.api import admission
-from nova_saferaces.api import unbuilt
+from nova_saferaces.api import pending
 from nova_saferaces.api import usage
 from nova_saferaces.compat import patches
 from nova_saferaces.db import engine
@@ -68,7 +68,7 @@ class Unreadable(AdmissionTestCase):
         self.flags(instances=2, group='quota')
         self.options(lease_wait=0)
         prefix = f'admitted:{self.api.project_id}:'
-        newer = {**vars(unbuilt.Unbuilt('user', 1, 1, 1, {})), 'new': 1}
+        newer = {**vars(pending.Size('user', 1, 1, 1, {})), 'new': 1}
         with leases.hold(f'{prefix}a', note=json.dumps(newer)):
             with leases.hold(f'{prefix}b', note='?'):
                 self.assertEqual([202, 503], self.codes_of_boots(2))
@@ -281,7 +281,7 @@ class Waiting(AdmissionTestCase):
     def test_what_fits_in_no_case_is_refused_beside_a_stalled_request(self):
         self.flags(instances=2, group='quota')
         stall = interleave.Gate()
-        self.wrap(usage.Count, 'in_cells', stall.before)
+        self.wrap(usage.Correction, 'in_cells', stall.before)
         stalled = interleave.start(self.ask_to_boot)
         stall.wait_until_reached()
 

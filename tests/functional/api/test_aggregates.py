@@ -164,8 +164,13 @@ class Serialised(AggregateTestCase):
         self.assertEqual(200, self.add(aggregate, 'host0').status_code)
         self.assert_members(['host0'], aggregate)
 
-    def test_switched_off_takes_no_lease(self):
+
+class SwitchedOff(AggregateTestCase):
+    def configure(self):
+        super().configure()
         self.options(serialize_aggregates=False, lease_wait=0)
+
+    def test_it_takes_no_lease(self):
         aggregate = self.make('a')
         with leases.hold(aggregate_sync.LEASE):
             self.assertEqual(200, self.add(aggregate, 'host0').status_code)

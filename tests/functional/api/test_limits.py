@@ -224,7 +224,7 @@ class LastRow(LimitsTestCase):
         waits = threading.Event()
         self.wrap(
             admission,
-            '_reserve_in_turn',
+            '_reserve_exactly',
             lambda real, *args: waits.set() or real(*args),
         )
         second = interleave.start(lambda: ask('b'))

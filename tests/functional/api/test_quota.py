@@ -127,7 +127,7 @@ class Admission(QuotaTestCase):
     def test_a_slow_count_does_not_either(self):
         self.flags(instances=10, group='quota')
         slow = interleave.Gate()
-        self.wrap(usage.Count, 'in_cells', slow.before)
+        self.wrap(usage.Correction, 'in_cells', slow.before)
         first = interleave.start(self.ask_to_boot)
         slow.wait_until_reached()
 
@@ -140,7 +140,7 @@ class Admission(QuotaTestCase):
         self.flags(instances=1, group='quota')
         go = self.hold_back_builds()
         stall = interleave.Gate()
-        self.wrap(usage.Count, 'in_cells', stall.before)
+        self.wrap(usage.Correction, 'in_cells', stall.before)
         stalled = interleave.start(self.ask_to_boot)
         stall.wait_until_reached()
         interleave.expire_leases('admitted:')
