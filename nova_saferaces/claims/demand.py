@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from nova import objects
+from nova.scheduler.host_manager import HostState
 from oslo_log import log as logging
 from oslo_versionedobjects import exception as object_exc
 
@@ -16,7 +18,11 @@ LOG = logging.getLogger(__name__)
 _SIZES = ('vcpus', 'memory_mb', 'root_gb', 'ephemeral_gb')
 
 
-def of(spec: Any, candidate: Any, numa_limits: Any) -> dict[str, Any]:
+def of(
+    spec: objects.RequestSpec,
+    candidate: Mapping[str, Any],
+    numa_limits: objects.NUMATopologyLimits | None,
+) -> dict[str, Any]:
     """`numa_limits` are what NUMATopologyFilter left on the chosen host."""
     demand = {name: getattr(spec.flavor, name) for name in _SIZES}
     if field(spec, 'is_bfv'):
@@ -33,7 +39,9 @@ def of(spec: Any, candidate: Any, numa_limits: Any) -> dict[str, Any]:
     return demand
 
 
-def apply(facts: claim_journal.Facts, state: Any, with_io_ops: bool) -> None:
+def apply(
+    facts: claim_journal.Facts, state: HostState, with_io_ops: bool
+) -> None:
     """Have Nova consume it, as if this request had chosen the host."""
     demand = facts.demand
     spec = objects.RequestSpec(
@@ -56,7 +64,7 @@ def apply(facts: claim_journal.Facts, state: Any, with_io_ops: bool) -> None:
         state.num_instances = count
 
 
-def _load(primitive: dict[str, Any] | None) -> Any:
+def _load(primitive: dict[str, Any] | None) -> objects.base.NovaObject | None:
     try:
         return primitive and objects.base.NovaObject.obj_from_primitive(
             primitive

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 import contextlib
-from typing import Any
 
 from nova import exception
 from nova import objects
 from nova.compute import vm_states
+from nova.context import RequestContext
 from oslo_config import cfg
 
 from nova_saferaces import conf
@@ -34,7 +34,7 @@ ANTI_AFFINITY = 'anti-affinity'
 _LEASE_WAIT = 3
 
 
-def group_of(spec: Any) -> Any:
+def group_of(spec: objects.RequestSpec) -> objects.InstanceGroup | None:
     """The request's group, if it has one that we are to check."""
     group = requests.field(spec, 'instance_group')
     if conf.is_on('check_groups') and requests.field(group, 'uuid'):
@@ -42,16 +42,16 @@ def group_of(spec: Any) -> Any:
     return None
 
 
-def is_hard(group: Any) -> bool:
+def is_hard(group: objects.InstanceGroup | None) -> bool:
     return group is not None and group.policy in (AFFINITY, ANTI_AFFINITY)
 
 
 @contextlib.contextmanager
-def lease(group: Any) -> Iterator[list[leases.Lease]]:
+def lease(group: objects.InstanceGroup | None) -> Iterator[list[leases.Lease]]:
     """Yields the lease of a group with a hard policy, if that comes soon."""
     held = []
     with contextlib.ExitStack() as stack:
-        if is_hard(group):
+        if group and is_hard(group):
             wait = min(_LEASE_WAIT, CONF.saferaces.lease_wait)
             hold = leases.hold(f'group:{group.uuid}', wait, is_optional=True)
             with contextlib.suppress(errors.LeaseTimeout):
@@ -60,12 +60,12 @@ def lease(group: Any) -> Iterator[list[leases.Lease]]:
 
 
 class Members:
-    """Read it after the claims in flight, so that none is missed."""
+    """Make it after reading the claims in flight, so no member is missed."""
 
     def __init__(
         self,
-        context: Any,
-        group: Any,
+        context: RequestContext,
+        group: objects.InstanceGroup,
         placing: Collection[str],
         in_flight: Iterable[claim_journal.Entry] = (),
         suspects: Collection[str] = (),
@@ -221,7 +221,7 @@ class Members:
         if migration and member.is_moving:
             if migration.kind != 'evacuation':
                 hosts.insert(0, migration.source)
-            # Without a node, the destination is only a wish.
+            # A destination with no node yet was only asked for, not claimed.
             if migration.destination_node and member.uuid not in self._placing:
                 hosts.append(migration.destination)
             if migration.status == 'reverting':
@@ -233,7 +233,7 @@ class Members:
         if entry.state != claim_journal.PENDING or entry.writer_is_alive:
             return False
         if entry.id not in self._void:
-            # Its writer may only have stalled, and wake at any moment.
+            # Revoke the lease, since its writer may only have stalled.
             if not self._is_dry_run:
                 leases.revoke_if_expired(entry.lease_name)
             held = allocations.read(self._context, entry.instance_uuid)
@@ -246,10 +246,12 @@ class Members:
                 self._void.add(entry.id)
         return entry.id in self._void
 
-    # What a conductor without the API database does in another way.
+    # A conductor without the API database overrides the methods below.
 
-    def _read_group(self, group: Any) -> Any:
-        """With those who joined after the request was made."""
+    def _read_group(
+        self, group: objects.InstanceGroup
+    ) -> objects.InstanceGroup:
+        """The group, with members that joined after the request was made."""
         try:
             return objects.InstanceGroup.get_by_uuid(self._context, group.uuid)
         except exception.InstanceGroupNotFound:
@@ -264,7 +266,9 @@ class Members:
         return [node.host for nodes in answers.values() for node in nodes]
 
 
-def with_members(group: Any, more: Iterable[str]) -> Any:
+def with_members(
+    group: objects.InstanceGroup, more: Iterable[str]
+) -> objects.InstanceGroup:
     """A copy of a request's group, which may have come without members."""
     group = group.obj_clone()
     group.members = sorted({*(requests.field(group, 'members') or ()), *more})

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, MutableMapping
 import copy
 import threading
 import time
-from typing import Any
+
+import cachetools
+from nova import objects
+from nova.context import RequestContext
 
 from nova_saferaces.claims import rules
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 
-# Nothing ever builds a server that Nova has no record of.
+# Seconds for which the claim of a server that Nova has no record of counts.
 _UNTRACKED_LIFETIME = 30
 # Covers a journal write that commits a moment after its timestamp.
 _COMMIT_LAG = 2
@@ -21,7 +24,9 @@ _MOMENT = 0.1
 _AWAITING_DESTINATION = ('migrating', 'rebuilding', 'resize_prep')
 
 _settling = threading.Lock()
-_settled_at: dict[tuple[str, str], float] = {}
+_just_settled: MutableMapping[tuple[str, str], bool] = cachetools.TTLCache(
+    100000, _COMMIT_LAG
+)
 
 
 class InFlight:
@@ -34,9 +39,9 @@ class InFlight:
 
     def __init__(
         self,
-        context: Any,
+        context: RequestContext,
         look_back: float = 0,
-        cells: Collection[Any] | None = None,
+        cells: Collection[objects.CellMapping] | None = None,
     ) -> None:
         """`look_back` is the age of the oldest candidates it will serve.
 
@@ -53,10 +58,10 @@ class InFlight:
         self.accounted = _not_pending(self.recent)
 
     def accounted_by_now(self) -> frozenset[tuple[str, str]]:
-        """For a query that is sent well after the view was made."""
+        """`accounted`, for a query that is sent well after it was read."""
         return self.accounted | _not_pending(self._read())
 
-    def copy_for(self, context: Any) -> InFlight:
+    def copy_for(self, context: RequestContext) -> InFlight:
         """The same view for another request. No list is changed in place."""
         twin = copy.copy(self)
         twin._context = context
@@ -78,7 +83,7 @@ class InFlight:
         return self.entries
 
     def narrow_to(self, asked_at: float) -> None:
-        """It will serve no candidates but those asked for at that time."""
+        """Look back no further than candidates asked for at that time need."""
         oldest = min(asked_at, self._made_at)
         self._horizon = max(self._horizon, oldest - _COMMIT_LAG)
 
@@ -121,7 +126,9 @@ class InFlight:
         entries = list(entries)
         if not _ids(entries) <= self._done_with:
             return False
-        now = _servers_of(self._context, entries, self._cells)
+        now = servers.look_up(
+            self._context, {e.instance_uuid for e in entries}, self._cells
+        )
         return all(
             _is_in_flight(entry, now[entry.instance_uuid])
             and now[entry.instance_uuid].host != entry.facts.host
@@ -130,18 +137,18 @@ class InFlight:
 
 
 def retire_finished(
-    context: Any,
+    context: RequestContext,
     entries: Iterable[claim_journal.Entry],
     tidy: bool = True,
-    cells: Collection[Any] | None = None,
+    cells: Collection[objects.CellMapping] | None = None,
 ) -> list[claim_journal.Entry]:
-    """Return the entries still in flight, and spare others the rest."""
+    """Return the entries still in flight. With `tidy`, close the others."""
     entries = [
         entry
         for entry in entries
         if entry.state in (claim_journal.PENDING, claim_journal.CLAIMED)
     ]
-    now = _servers_of(context, entries, cells)
+    now = servers.look_up(context, {e.instance_uuid for e in entries}, cells)
     newest = {
         entry.instance_uuid: entry
         for entry in entries
@@ -167,16 +174,13 @@ def retire_finished(
 
 
 def _settle(entries: Collection[claim_journal.Entry]) -> None:
-    # The requests of a burst all find the same ones. Any left are found again.
+    # The requests of a burst all find the same entries, so only one writes.
+    # Any that it misses are found again by a later request.
     if _settling.acquire(blocking=False):
         try:
-            now = time.monotonic()
-            for entry_id, settled_at in list(_settled_at.items()):
-                if now - settled_at > _COMMIT_LAG:
-                    del _settled_at[entry_id]
-            new = [entry for entry in entries if entry.id not in _settled_at]
+            new = [e for e in entries if e.id not in _just_settled]
             claim_journal.set_state(new, claim_journal.SETTLED)
-            _settled_at.update(dict.fromkeys(_ids(new), now))
+            _just_settled.update(dict.fromkeys(_ids(new), True))
         finally:
             _settling.release()
 
@@ -210,15 +214,6 @@ def _is_in_flight(entry: claim_journal.Entry, server: servers.Server) -> bool:
     ):
         return False  # The destination has set its CPUs and devices aside.
     return server.task_state in _AWAITING_DESTINATION
-
-
-def _servers_of(
-    context: Any,
-    entries: Iterable[claim_journal.Entry],
-    cells: Collection[Any] | None,
-) -> Mapping[str, servers.Server]:
-    uuids = {entry.instance_uuid for entry in entries}
-    return servers.look_up(context, uuids, cells)
 
 
 def _not_pending(

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from nova import objects
+from nova.context import RequestContext
 
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
@@ -15,7 +16,10 @@ from nova_saferaces.db import claim_journal
 
 class Request:
     def __init__(
-        self, context: Any, spec: Any, instance_uuids: Sequence[str]
+        self,
+        context: RequestContext,
+        spec: objects.RequestSpec,
+        instance_uuids: Sequence[str],
     ) -> None:
         self.context = context
         #: As it arrived. Work on a clone.
@@ -80,12 +84,12 @@ def lease_name(instance_uuid: str) -> str:
     return f'claim:{instance_uuid}'
 
 
-def field(owner: objects.base.NovaObject | None, name: str) -> Any:
+def field(owner: objects.base.NovaObject | None, name: str) -> Any:  # noqa: ANN401
     """A Nova object's field, or None if it or the object is not set."""
     if owner is None or not owner.obj_attr_is_set(name):
         return None
     return getattr(owner, name)
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

@@ -69,7 +69,7 @@ class Surveyor(base.Lister):
         return found
 
     def admit_gaps(self, cloud: Any) -> None:
-        for gap in cloud.cells.gaps():
+        for gap in cloud.gaps():
             self.partial(gap)
 
 

@@ -41,14 +41,13 @@ class Explain(base.Lister):
         from nova_saferaces import errors
         from nova_saferaces.tools import connectivity
         from nova_saferaces.tools.explain import account
-        from nova_saferaces.tools.explain import read_only
 
         try:
             conf.check(cfg.CONF)
             connectivity.api_database()
             connectivity.placement()
             self.progress('Replaying the request.')
-            with read_only.never_committing():
+            with account.never_committing():
                 story = account.Account(
                     nova_context.get_admin_context(),
                     parsed_args.server,

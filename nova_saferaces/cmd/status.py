@@ -83,7 +83,7 @@ class Status(base.Lister):
         has_tables = bool(database[-1].version)
         rows += _attempt(
             'services',
-            lambda: service_report.Census(
+            lambda: service_report.ServiceReport(
                 main, has_tables, timeout, self.progress
             ).rows(),
         )

@@ -1,23 +1,27 @@
-"""Compares Nova's aggregates with placement's."""
+"""Compares Nova's aggregates with placement's, and checks their zones."""
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
+import datetime
 from typing import NamedTuple
 
 from nova.db.api import models as api_models
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import providers
+from nova_saferaces.cloud.cells import Node
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import MIRRORS
 from nova_saferaces.tools.audit import findings
+from nova_saferaces.tools.audit import usage
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
-from nova_saferaces.tools.audit.topology import Node
 
 _AGGREGATES = api_models.Aggregate.__table__
 _HOSTS = api_models.AggregateHost.__table__
+_METADATA = api_models.AggregateMetadata.__table__
 
 
 class Membership(NamedTuple):
@@ -48,8 +52,10 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             for (host,) in engine.rows(hosts.where(_AGGREGATES.c.uuid == uuid))
             for node in nodes_of.get(host.lower(), ())
         }
-        listed = cloud.ledger.providers(f'?member_of={uuid}')
-        in_placement = known & {provider['uuid'] for provider in listed}
+        listed = providers.find(
+            cloud.context, f'?member_of={uuid}', usage.PATIENCE
+        )
+        in_placement = known & listed.keys()
         for odd in in_nova ^ in_placement:
             node = cloud.topology.nodes[odd]
             membership = Membership(uuid, names[uuid], node, odd in in_nova)
@@ -58,18 +64,43 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             cloud.pace.step()
 
 
+def hosts_in_two_zones() -> Iterator[Finding]:
+    query = (
+        sa.select(_HOSTS.c.host, _METADATA.c.value, _AGGREGATES.c.name)
+        .select_from(_HOSTS.join(_AGGREGATES).join(_METADATA))
+        .where(_METADATA.c.key == 'availability_zone', _METADATA.c.value != '')
+    )
+    by_host = collections.defaultdict(list)
+    for row in engine.rows(query):
+        by_host[row.host.lower()].append(row)
+    for rows in by_host.values():
+        if len({row.value for row in rows}) > 1:
+            yield Finding(
+                findings.TWO_ZONES,
+                rows[0].host,
+                'The host is in more than one availability zone',
+                '; '.join(
+                    sorted(f'in {r.value} by aggregate {r.name}' for r in rows)
+                ),
+                'Keep the zone that its servers asked for, and take it out of '
+                'the others with "openstack aggregate remove host"',
+            )
+
+
 def read_again(
     cloud: Cloud, membership: Membership
 ) -> tuple[set[str], int] | None:
     """The node's aggregates and generation, if the difference has lasted."""
-    state = cloud.ledger.aggregates_of(membership.node.uuid)
+    state = providers.aggregates_of(cloud.context, membership.node.uuid)
     if not state or (membership.aggregate in state[0]) == membership.in_nova:
         return None
     host = membership.node.host
     joined = _joining(membership.aggregate, host)
     if joined is None or bool(joined) != membership.in_nova:
         return None
-    if any(map(cloud.is_recent, joined)) or _is_owed(cloud, membership):
+    if any(map(cloud.is_recent, joined)) or _is_being_synced(
+        cloud, membership
+    ):
         return None
     return state
 
@@ -78,7 +109,7 @@ def is_member(aggregate: str, host: str) -> bool:
     return bool(_joining(aggregate, host))
 
 
-def _joining(aggregate: str, host: str) -> list | None:
+def _joining(aggregate: str, host: str) -> list[datetime.datetime] | None:
     """When the host joined, if it did; None if the aggregate is gone."""
     is_host = sa.and_(
         _HOSTS.c.aggregate_id == _AGGREGATES.c.id,
@@ -94,7 +125,7 @@ def _joining(aggregate: str, host: str) -> list | None:
     return [row.created_at for row in rows if row.id is not None]
 
 
-def _is_owed(cloud: Cloud, membership: Membership) -> bool:
+def _is_being_synced(cloud: Cloud, membership: Membership) -> bool:
     """Whether a protected API is changing it, or the sweep is about to."""
     if not cloud.has_our_tables:
         return False

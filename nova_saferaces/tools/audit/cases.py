@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
+import functools
 
+from nova_saferaces.claims import rules
+from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud.allocations import Allocations
 from nova_saferaces.cloud.allocations import Amounts
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit import entitlement
 from nova_saferaces.tools.audit import verdicts
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
-from nova_saferaces.tools.audit.ledger import Holding
 from nova_saferaces.tools.audit.verdicts import Case
 
 
@@ -23,18 +25,18 @@ class ServerAudit:
         self.left_alone = 0
 
     def run(self, held: Mapping[str, Amounts]) -> None:
-        """`held` is from before this call, so Nova knows all its own in it."""
+        """`held` was read first, so Nova has a record of each server in it."""
         cloud = self._cloud
         subjects = self._subjects(held)
         chunks = list(engine.chunks(sorted(subjects)))
         for chunk in cloud.pace.walk('Checking servers', chunks):
             suspects = []
             for uuid, record in cloud.records.read(chunk).items():
-                holdings = {
-                    consumer: Holding(held.get(consumer, {}))
+                consumers = {
+                    consumer: Allocations(held.get(consumer, {}))
                     for consumer in (uuid, *subjects[uuid])
                 }
-                case = Case(record, holdings)
+                case = Case(record, consumers)
                 if self._is_suspect(case):
                     suspects.append(case)
             self._look_again(suspects)
@@ -42,7 +44,7 @@ class ServerAudit:
     def _subjects(
         self, held: Mapping[str, Amounts]
     ) -> Mapping[str, Sequence[str]]:
-        """Servers and strangers, each with its migrations that hold any."""
+        """Servers and unknown consumers, each with its consumer UUIDs."""
         cloud = self._cloud
         live: dict[str, Sequence[str]] = {}
         for page in cloud.records.live_servers():
@@ -52,7 +54,7 @@ class ServerAudit:
         others = collections.defaultdict(list)
         chunks = list(engine.chunks(c for c in held if c not in live))
         for chunk in cloud.pace.walk('Looking up consumers', chunks):
-            moved = cloud.records.servers_of_moves(chunk)
+            moved = cloud.records.servers_of_migrations(chunk)
             for consumer in chunk:
                 others[moved.get(consumer, consumer)].append(consumer)
         # A scan of the archives is too heavy for a scheduler's background.
@@ -60,13 +62,16 @@ class ServerAudit:
             consumer
             for consumer in others
             if cloud.pace.rest
-            or not _is_on_a_host(cloud, held.get(consumer, {}))
+            or not any(
+                rules.is_on_a_host(cloud.topology, *each)
+                for each in held.get(consumer, {}).items()
+            )
         )
         return {**live, **others}
 
     def _is_suspect(self, case: Case) -> bool:
         cloud = self._cloud
-        if not _is_in_sight(cloud, case):
+        if not _can_be_judged(cloud, case):
             return False
         # With no flavor to go by, whatever needs one is a suspect.
         found = verdicts.judge(case, cloud.topology, lambda record: None)
@@ -81,7 +86,7 @@ class ServerAudit:
         self.left_alone += len(suspects) - len(steady)
         for case in steady:
             found = verdicts.judge(case, cloud.topology, cloud.size_of)
-            if found and _is_in_sight(cloud, case):
+            if found and _can_be_judged(cloud, case):
                 self.findings.append(found)
             cloud.pace.step()
 
@@ -93,48 +98,38 @@ def read_again(cloud: Cloud, cases: Sequence[Case]) -> list[Case]:
     time, and the generations void a write if anything has claimed since.
     """
     consumers = [consumer for case in cases for consumer in _consumers(case)]
-    now = dict(
-        cloud.pace.map('Reading again', cloud.ledger.holding, consumers)
-    )
+    read = functools.partial(allocations.read_in_detail, cloud.context)
+    now = dict(cloud.pace.map('Reading again', read, consumers))
     records = cloud.records.read([case.record.uuid for case in cases])
     fresh = [
         Case(case.record, {c: now[c] for c in _consumers(case)})
         for case in cases
         if records[case.record.uuid] == case.record
     ]
-    return [case for case in fresh if _is_in_sight(cloud, case)]
+    return [case for case in fresh if _can_be_judged(cloud, case)]
 
 
 def is_old(cloud: Cloud, case: Case) -> bool:
-    times = [holding.changed_at for holding in case.holdings.values()]
+    times = [each.changed_at for each in case.consumers.values()]
     return not any(map(cloud.is_recent, [case.record.changed_at, *times]))
 
 
 def _consumers(case: Case) -> list[str]:
-    row = case.record.row
+    server = case.record.server
     # The newest move may have taken its allocation since the scan.
-    newest = [move.uuid for move in row.moves[-1:]] if row else []
-    return list(dict.fromkeys(filter(None, [*case.holdings, *newest])))
+    newest = [move.uuid for move in server.migrations[-1:]] if server else []
+    return list(dict.fromkeys(filter(None, [*case.consumers, *newest])))
 
 
-def _is_on_a_host(cloud: Cloud, amounts: Amounts) -> bool:
-    """Nova may have archived the host's node too."""
-    return any(
-        cloud.topology.is_on_a_node(provider)
-        or not entitlement.OF_A_HOST.isdisjoint(resources)
-        for provider, resources in amounts.items()
-    )
-
-
-def _is_in_sight(cloud: Cloud, case: Case) -> bool:
+def _can_be_judged(cloud: Cloud, case: Case) -> bool:
     """False if it touches a new provider, or what a down cell might own."""
     topology, down = cloud.topology, cloud.cells.down
-    row = case.record.row
-    if not case.record.is_complete or (row and row.cell in down):
+    server = case.record.server
+    if not case.record.is_complete or (server and server.cell_uuid in down):
         return False
     return all(
         provider in topology.providers
         and (not down or topology.is_on_a_node(provider))
-        for holding in case.holdings.values()
-        for provider in holding.amounts
+        for each in case.consumers.values()
+        for provider in each.amounts
     )

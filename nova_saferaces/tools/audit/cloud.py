@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-from typing import Any
 
+from nova.context import RequestContext
 from oslo_db import exception as db_exc
 from oslo_utils import timeutils
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import cells
+from nova_saferaces.cloud import providers
+from nova_saferaces.cloud import sizes
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
-from nova_saferaces.tools.audit import sizes
-from nova_saferaces.tools.audit import topology
-from nova_saferaces.tools.audit.cells import Cells
-from nova_saferaces.tools.audit.ledger import Ledger
+from nova_saferaces.tools.audit import usage
 from nova_saferaces.tools.audit.pace import Pace
 from nova_saferaces.tools.audit.records import Record
 from nova_saferaces.tools.audit.records import Records
@@ -26,14 +26,16 @@ _LEASE_WAIT = 5
 
 class Cloud:
     def __init__(
-        self, context: Any, grace: float, pace: Pace | None = None
+        self, context: RequestContext, grace: float, pace: Pace | None = None
     ) -> None:
         self.context = context
         self.pace = pace or Pace()
-        self.cells = Cells(context)
+        self.cells = cells.AllCells(context)
         self.records = Records(self.cells)
-        self.ledger = Ledger(context)
-        self.topology = topology.read(self.cells, self.ledger.providers())
+        self.usage = usage.Usage(context)
+        listed = providers.find(context, patience=usage.PATIENCE)
+        nodes = self.cells.nodes(with_deleted=True)
+        self.topology = providers.Topology(nodes, listed)
         #: False on a stock cloud, where nothing here creates them.
         self.has_our_tables = schema.version() is not None
         self.grace = grace
@@ -45,16 +47,30 @@ class Cloud:
         return (timeutils.utcnow() - moment).total_seconds() < self.grace
 
     def size_of(self, record: Record) -> sizes.Size | None:
-        if not record.row or record.row.cell in self.cells.down:
+        cell = record.server and record.server.cell_uuid
+        if not cell or cell in self.cells.down:
             return None
         try:
-            context = self.cells.context_of(record.row.cell)
-            return sizes.read(context, record.uuid)
-        except (db_exc.DBError, sa.exc.SQLAlchemyError):
-            self.cells.down.add(record.row.cell)
+            return sizes.read(self.cells.context_of(cell), record.uuid)
+        except (db_exc.DBError, sa.exc.SQLAlchemyError) as error:
+            self.cells.down[cell] = self.cells.describe_failure(cell, error)
             return None
 
-    def lease(self, name: str) -> contextlib.AbstractContextManager[Any]:
+    def gaps(self) -> list[str]:
+        name, down = self.cells.name_of, self.cells.down.keys()
+        return [
+            f'the database of cell {name(cell)} did not answer; whatever it '
+            f'might own was left out'
+            for cell in sorted(down)
+        ] + [
+            f'the archives of cell {name(cell)} could not be searched; '
+            f'servers in them show as unknown consumers'
+            for cell in sorted(self.records.unsearchable.keys() - down)
+        ]
+
+    def lease(
+        self, name: str
+    ) -> contextlib.AbstractContextManager[leases.Lease | None]:
         """Keeps protected services out. Gives None on a stock cloud."""
         if not self.has_our_tables:
             return contextlib.nullcontext()

@@ -8,21 +8,20 @@ from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import cases
 from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit import groups
-from nova_saferaces.tools.audit import topology
-from nova_saferaces.tools.audit import zones
+from nova_saferaces.tools.audit import wording
 from nova_saferaces.tools.audit.cloud import Cloud
 
 
 def run(cloud: Cloud) -> findings.Report:
     providers = list(cloud.topology.providers)
-    held, overused = cloud.ledger.scan(providers, cloud.pace)
+    held, overused = cloud.usage.scan(providers, cloud.pace)
     servers = cases.ServerAudit(cloud)
     servers.run(held)
     found = [
         *servers.findings,
         *_usage_without_consumer(cloud, overused),
         *aggregates.differences(cloud),
-        *zones.hosts_in_two(),
+        *aggregates.hosts_in_two_zones(),
         *groups.broken(cloud),
     ]
     found.sort(
@@ -30,7 +29,7 @@ def run(cloud: Cloud) -> findings.Report:
     )
     return findings.Report(
         found,
-        cloud.cells.gaps(),
+        cloud.gaps(),
         len(cloud.topology.live_nodes),
         servers.count,
         servers.left_alone,
@@ -41,14 +40,14 @@ def _usage_without_consumer(
     cloud: Cloud, providers: Sequence[str]
 ) -> Iterator[findings.Finding]:
     for provider, unlisted in cloud.pace.map(
-        'Checking usage', cloud.ledger.unlisted_usage, providers
+        'Checking usage', cloud.usage.unlisted, providers
     ):
         if unlisted:
             yield findings.Finding(
                 findings.NO_CONSUMER,
                 cloud.topology.providers[provider].name,
                 'Capacity is in use by allocations that have no consumer',
-                f'provider {provider} has {topology.spell(unlisted)} more in '
+                f'provider {provider} has {wording.spell(unlisted)} more in '
                 f'use than its consumers hold',
                 'Repair mends those of live servers, which show as missing. '
                 'For what is left, "placement-manage db '

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 import json
-from typing import NamedTuple
 
 from nova.db.api import models as api_models
 import sqlalchemy as sa
@@ -23,14 +22,6 @@ _POLICIES = api_models.InstanceGroupPolicy.__table__
 _GROUPS_AT_ONCE = 100
 
 
-class _Group(NamedTuple):
-    id: int
-    uuid: str
-    name: str
-    policy: str
-    rules: str | None
-
-
 def broken(cloud: Cloud) -> Iterator[Finding]:
     query = (
         sa.select(
@@ -43,7 +34,7 @@ def broken(cloud: Cloud) -> Iterator[Finding]:
         .select_from(_GROUPS.join(_POLICIES))
         .where(_POLICIES.c.policy.in_(('affinity', 'anti-affinity')))
     )
-    groups = [_Group(*row) for row in engine.rows(query)]
+    groups = engine.rows(query)
     batches = [
         groups[start : start + _GROUPS_AT_ONCE]
         for start in range(0, len(groups), _GROUPS_AT_ONCE)
@@ -70,27 +61,27 @@ def broken(cloud: Cloud) -> Iterator[Finding]:
 
 
 def _offence(
-    cloud: Cloud, group: _Group, members: Sequence[Record]
+    cloud: Cloud, group: sa.Row, members: Sequence[Record]
 ) -> Mapping[str, list[str]]:
     """The servers at fault, by host."""
     by_host = collections.defaultdict(list)
     for record in members:
-        row = record.live
+        server = record.live
         if (
-            row
-            and row.host
-            and row.vm_state not in ('soft-delete', 'shelved_offloaded')
+            server
+            and server.host
+            and server.vm_state not in ('soft-delete', 'shelved_offloaded')
             and not record.is_busy
             and not cloud.is_recent(record.changed_at)
         ):
-            by_host[row.host].append(record.uuid)
+            by_host[server.host].append(record.uuid)
     if group.policy == 'affinity':
         return by_host if len(by_host) > 1 else {}
     most = int(json.loads(group.rules or '{}').get('max_server_per_host', 1))
     return {host: on for host, on in by_host.items() if len(on) > most}
 
 
-def _finding(group: _Group, offence: Mapping[str, list[str]]) -> Finding:
+def _finding(group: sa.Row, offence: Mapping[str, list[str]]) -> Finding:
     return Finding(
         findings.GROUP_POLICY,
         group.uuid,

@@ -6,8 +6,8 @@ import json
 import os
 import threading
 import time
-from typing import Any
 
+from nova.context import RequestContext
 from oslo_config import cfg
 from oslo_log import log as logging
 
@@ -35,9 +35,9 @@ RESTING = 'audit-interval'
 
 # Seconds in which a restarted cloud catches up with its own work.
 _WARM_UP = 300
-# Works a fifth of the time.
+# Seconds of rest for each second of work.
 _REST = 4
-# Renewed by progress and not by a timer, so a hung audit gives way.
+# Progress renews the lease, not a timer, so a hung audit loses it.
 _TERM = 900
 _RENEW_EVERY = 60
 _RETRY = 300
@@ -49,7 +49,7 @@ class Auditor:
         self._due: float | None = None
         self._thread: threading.Thread | None = None
 
-    def run_if_due(self, context: Any) -> None:
+    def run_if_due(self, context: RequestContext) -> None:
         """Returns at once."""
         if self._due is None:
             # Not in __init__: a worker may be forked long after that.
@@ -65,7 +65,7 @@ class Auditor:
         )
         self._thread.start()
 
-    def _run(self, context: Any) -> None:
+    def _run(self, context: RequestContext) -> None:
         try:
             with cells.in_background():
                 run(context)
@@ -74,7 +74,7 @@ class Auditor:
             self._due = time.monotonic() + _RETRY
 
 
-def run(context: Any) -> None:
+def run(context: RequestContext) -> None:
     """Audit, unless another worker is at it or lately was."""
     schema.ensure()
     lease = leases.Lease(RUNNING, term=_TERM)
@@ -110,12 +110,12 @@ class _Renewal:
             self._last = time.monotonic()
 
 
-def _audit(context: Any, pace: Pace) -> dict[str, int]:
+def _audit(context: RequestContext, pace: Pace) -> dict[str, int]:
     """How many findings of each kind are left."""
     cloud = Cloud(context, CONF.saferaces.audit_grace, pace)
     report = full_audit.run(cloud)
     _log(report)
-    # Or a partial audit would look like a clean one.
+    # Gaps are counted too, so that a partial audit does not look clean.
     counts = {**report.counts(), 'unreachable-cell': len(report.gaps)}
     if CONF.saferaces.periodic_audit == 'repair':
         for each in _repair(cloud, report).outcomes:

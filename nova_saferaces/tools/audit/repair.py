@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 import functools
-from typing import Any
 
 from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import providers
 from nova_saferaces.coordination import aggregate_sync
+from nova_saferaces.db.leases import Lease
 from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import cases
 from nova_saferaces.tools.audit import findings
@@ -56,7 +57,7 @@ class Repair:
 
     def _mend(self, finding: Finding) -> tuple[str, str]:
         if finding.kind == findings.NO_CONSUMER and self._log:
-            if not self._cloud.ledger.unlisted_usage(finding.basis):
+            if not self._cloud.usage.unlisted(finding.basis):
                 return outcomes.NOT_NEEDED, 'It is accounted for now'
         if not finding.repairable and not self.is_named(finding):
             return outcomes.MANUAL, finding.remedy
@@ -67,7 +68,9 @@ class Repair:
         with self._cloud.lease(requests.lease_name(finding.subject)) as lease:
             return self._mend_case(finding, lease)
 
-    def _mend_case(self, finding: Finding, lease: Any) -> tuple[str, str]:
+    def _mend_case(
+        self, finding: Finding, lease: Lease | None
+    ) -> tuple[str, str]:
         cloud, is_named = self._cloud, self.is_named(finding)
         case = finding.basis
         if self._log:
@@ -109,12 +112,13 @@ class Repair:
         return fresh[0]
 
     def _write_allocations(
-        self, finding: Finding, lease: Any, log: repair_journal.Writer
+        self, finding: Finding, lease: Lease | None, log: repair_journal.Writer
     ) -> None:
         cloud, case = self._cloud, finding.basis
-        before = {c: case.holdings[c] for c in case.mended}
-        owners = [holding.owner for holding in before.values()]
-        owner = next(filter(None, owners), None) or case.record.row.owner
+        before = {c: case.consumers[c] for c in case.mended}
+        owners = [each.owner for each in before.values() if each.owner]
+        server = case.record.server
+        owner = owners[0] if owners else (server.project_id, server.user_id)
         entry = {
             'kind': finding.kind,
             'subject': finding.subject,
@@ -169,8 +173,8 @@ class Repair:
                 raise errors.ConcurrentChange()
             now, generation = state
             with self._log.before(entry, outcomes.NOT_WRITTEN):
-                cloud.ledger.set_aggregates(
-                    node.uuid, now ^ {aggregate}, generation
+                providers.set_aggregates(
+                    cloud.context, node.uuid, now ^ {aggregate}, generation
                 )
             if (
                 aggregates.is_member(aggregate, node.host)

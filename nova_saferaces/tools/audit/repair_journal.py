@@ -73,7 +73,7 @@ class Writer(contextlib.AbstractContextManager):
         try:
             yield
         except not_written:
-            # Or undo would reverse the same change made by someone else.
+            # Marked void, or undo could reverse a like change by another.
             self._append({'void': self._count})
             raise
 
@@ -179,7 +179,7 @@ def _is_entry(line: Entry) -> bool:
     return line['change'] != 'rows' or all(_has(r, _ROW) for r in line['rows'])
 
 
-def _has(value: Any, fields: Mapping[str, type]) -> bool:
+def _has(value: object, fields: Mapping[str, type]) -> bool:
     return isinstance(value, dict) and all(
         name in value and isinstance(value[name], kind)
         for name, kind in fields.items()

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from nova_saferaces import errors
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit import records
 from nova_saferaces.tools.audit.cloud import Cloud
 
 #: In place of a cell's UUID.
@@ -23,8 +22,8 @@ _TABLES = {
     for table in (
         servers.INSTANCES,
         servers.MIGRATIONS,
-        records.BUILD_REQUESTS,
-        records.MAPPINGS,
+        servers.BUILD_REQUESTS,
+        servers.MAPPINGS,
     )
 }
 
@@ -45,7 +44,7 @@ def reverse(changes: Sequence[Values]) -> list[Values]:
     ]
 
 
-def as_values(row: Any) -> Values:
+def as_values(row: sa.Row) -> Values:
     return {
         name: v.isoformat() if isinstance(v, datetime.datetime) else v
         for name, v in row._mapping.items()
@@ -53,7 +52,7 @@ def as_values(row: Any) -> Values:
 
 
 def write(cloud: Cloud, database: str, changes: Sequence[Values]) -> None:
-    """Make all the changes, or none and raise Changed."""
+    """Make all the changes, or none and raise ConcurrentChange."""
 
     def work(conn: sa.engine.Connection) -> None:
         for each in changes:
@@ -87,7 +86,7 @@ def are_made(cloud: Cloud, database: str, changes: Sequence[Values]) -> bool:
     return True
 
 
-def _statement(each: Values) -> Any:
+def _statement(each: Values) -> sa.Executable:
     table, before, after = _table(each), each['before'], each['after']
     if after is None:
         return table.delete().where(*_matching(table, each['key']))
@@ -103,7 +102,7 @@ def _table(each: Values) -> sa.Table:
     return _TABLES[each['table']]
 
 
-def _matching(table: sa.Table, values: Values) -> list[Any]:
+def _matching(table: sa.Table, values: Values) -> list[sa.ColumnElement[bool]]:
     return [table.c[name] == value for name, value in values.items()]
 
 

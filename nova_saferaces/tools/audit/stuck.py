@@ -6,12 +6,11 @@ disk copy that takes hours. So this is done only to servers that are named.
 
 from __future__ import annotations
 
-from typing import Any
-
 from nova import exception
 from nova import objects
 from nova import servicegroup
 from nova.compute import utils as compute_utils
+from nova.context import RequestContext
 import sqlalchemy as sa
 
 from nova_saferaces import errors
@@ -26,7 +25,7 @@ from nova_saferaces.tools.audit import rows
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
 
-# Until these are over, no host has touched the guest.
+# While a move is in one of these states, no host has touched the guest.
 _EARLY_TASKS = ('migrating', 'rebuilding', 'resize_prep', 'unshelving')
 _EARLY_STATUSES = ('accepted', 'queued', 'preparing')
 _WHY = 'An operator gave up on this build, which was stuck in scheduling.'
@@ -39,10 +38,10 @@ def give_up(
     if record.has_twin:
         raise errors.WriteRefused(finding.remedy)
     if record.live and record.live.vm_state == 'building':
-        held = finding.basis.holdings[record.uuid].amounts
-        _refuse_if_a_host_is_away(cloud, record.live.cell, held)
+        held = finding.basis.consumers[record.uuid].amounts
+        _refuse_if_a_host_is_away(cloud, str(record.live.cell_uuid), held)
     entry = {'kind': finding.kind, 'subject': record.uuid}
-    situation, cell = record.situation, record.row and record.row.cell
+    situation = record.situation
 
     def write(database: str, changes: list[rows.Values]) -> None:
         about = {'situation': situation, 'database': database, 'rows': changes}
@@ -52,7 +51,8 @@ def give_up(
             ):
                 rows.write(cloud, database, changes)
 
-    if record.row:
+    if record.server:
+        cell = record.server.cell_uuid
         if record.live:
             write(cell, _endings(record.uuid, record.live))
         write(rows.API, _handing_to(cloud, cell, record))
@@ -98,18 +98,18 @@ def _refuse_if_a_host_is_away(
             )
 
 
-def _endings(uuid: str, row: records.Row) -> list[rows.Values]:
-    moves = row.open_moves
-    before = {'vm_state': row.vm_state, 'task_state': row.task_state}
+def _endings(uuid: str, server: servers.Server) -> list[rows.Values]:
+    moves = server.open_migrations
+    before = {'vm_state': server.vm_state, 'task_state': server.task_state}
     after = {
-        'vm_state': row.vm_state if _is_intact(row) else 'error',
+        'vm_state': server.vm_state if _is_intact(server) else 'error',
         'task_state': None,
     }
-    key = {'uuid': uuid, 'deleted': 0, 'host': row.host}
+    key = {'uuid': uuid, 'deleted': 0, 'host': server.host}
     changes = [rows.change(servers.INSTANCES, key, before, after)]
     for move in moves:
         # An evacuation that is `done` has its source destroy the old copy.
-        arrived = move.kind == 'evacuation' and move.source != row.host
+        arrived = move.kind == 'evacuation' and move.source != server.host
         changes.append(
             rows.change(
                 servers.MIGRATIONS,
@@ -121,30 +121,34 @@ def _endings(uuid: str, row: records.Row) -> list[rows.Values]:
     return changes
 
 
-def _is_intact(row: records.Row) -> bool:
+def _is_intact(server: servers.Server) -> bool:
     """Whether its vm_state is still the truth."""
-    if row.vm_state in records.UNSETTLED:
+    if server.vm_state in records.UNSETTLED:
         return False
-    if row.task_state is None or row.vm_state == 'shelved' or not row.host:
+    if (
+        server.task_state is None
+        or server.vm_state == 'shelved'
+        or not server.host
+    ):
         return True
-    if row.task_state == 'rebuilding' and not row.open_moves:
-        return False  # In place, that begins by destroying the guest.
-    return row.task_state in _EARLY_TASKS and all(
-        move.status in _EARLY_STATUSES or row.task_state == 'resize_prep'
-        for move in row.open_moves
+    if server.task_state == 'rebuilding' and not server.open_migrations:
+        return False  # A rebuild in place begins by destroying the guest.
+    return server.task_state in _EARLY_TASKS and all(
+        move.status in _EARLY_STATUSES or server.task_state == 'resize_prep'
+        for move in server.open_migrations
     )
 
 
 def _handing_to(
     cloud: Cloud, cell: str, record: records.Record
 ) -> list[rows.Values]:
-    """A conductor that finds no build request builds nothing."""
+    """Map it to `cell`, and delete its build request so none builds it."""
     key = {'instance_uuid': record.uuid}
-    requests = records.BUILD_REQUESTS
+    requests = servers.BUILD_REQUESTS
     query = sa.select(requests).where(requests.c.instance_uuid == record.uuid)
     changes = [
-        rows.change(requests, key, rows.as_values(row), None)
-        for row in engine.rows(query)
+        rows.change(requests, key, rows.as_values(each), None)
+        for each in engine.rows(query)
     ]
     if record.has_build_request and not changes:
         raise errors.ConcurrentChange()
@@ -152,7 +156,7 @@ def _handing_to(
         cell_id = cloud.cells.mappings[cell].id
         changes.append(
             rows.change(
-                records.MAPPINGS, key, {'cell_id': None}, {'cell_id': cell_id}
+                servers.MAPPINGS, key, {'cell_id': None}, {'cell_id': cell_id}
             )
         )
     return changes
@@ -179,7 +183,9 @@ def _copy_to_cell0(cloud: Cloud, uuid: str) -> None:
     )
 
 
-def _copy_of(context: Any, mapping: Any, uuid: str) -> Any:
+def _copy_of(
+    context: RequestContext, mapping: objects.BlockDeviceMapping, uuid: str
+) -> objects.BlockDeviceMapping:
     values = {
         name: getattr(mapping, name)
         for name in mapping.fields

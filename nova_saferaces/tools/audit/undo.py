@@ -8,6 +8,7 @@ import functools
 from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud import providers
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import outcomes
@@ -41,14 +42,17 @@ def _undo(cloud: Cloud, entry: Entry, apply: bool) -> tuple[str, str]:
 
 def _allocations(cloud: Cloud, entry: Entry) -> bool:
     consumers = entry['consumers']
-    now = {consumer: cloud.ledger.holding(consumer) for consumer in consumers}
+    now = {
+        consumer: allocations.read(cloud.context, consumer)
+        for consumer in consumers
+    }
 
     def is_as(side: str) -> bool:
         return all(now[c].amounts == consumers[c][side] for c in consumers)
 
     def check() -> None:
-        row = _unmoved(cloud, entry).live
-        if row and (row.task_state or row.open_moves):
+        server = _unmoved(cloud, entry).live
+        if server and (server.task_state or server.open_migrations):
             raise errors.ConcurrentChange()
 
     if is_as('before'):
@@ -63,21 +67,22 @@ def _allocations(cloud: Cloud, entry: Entry) -> bool:
     project, user = entry['owner']
     allocations.write(cloud.context, changes, (project, user), check)
     for consumer, states in consumers.items():
+        # Placement forgets the type of a consumer that held nothing.
         if states['type'] and not states['after']:
-            cloud.ledger.set_type(consumer, states['type'])
+            allocations.set_type(cloud.context, consumer, states['type'])
     return True
 
 
 def _membership(cloud: Cloud, entry: Entry) -> bool:
     aggregate, was_in = entry['aggregate'], entry['before']
-    state = cloud.ledger.aggregates_of(entry['provider'])
+    state = providers.aggregates_of(cloud.context, entry['provider'])
     if state and (aggregate in state[0]) == was_in:
         return False
     if not state or aggregates.is_member(aggregate, entry['host']) == was_in:
         raise errors.ConcurrentChange()
     now, generation = state
-    cloud.ledger.set_aggregates(
-        entry['provider'], now ^ {aggregate}, generation
+    providers.set_aggregates(
+        cloud.context, entry['provider'], now ^ {aggregate}, generation
     )
     return True
 
@@ -88,12 +93,12 @@ def _rows(cloud: Cloud, entry: Entry) -> bool:
     changes = rows.reverse(entry['rows'])
     if rows.are_made(cloud, entry['database'], changes):
         return False
-    row = _unmoved(cloud, entry).live
+    server = _unmoved(cloud, entry).live
     reopened = [
         c['key'].get('id') for c in changes if c['table'] == 'migrations'
     ]
-    if row and any(
-        m.kind == 'evacuation' and m.id in reopened for m in row.moves
+    if server and any(
+        m.kind == 'evacuation' and m.id in reopened for m in server.migrations
     ):
         raise errors.WriteRefused(
             'An evacuation is never reopened: its source would destroy the '

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-import itertools
 from typing import NamedTuple
 
-from nova.compute import power_state
-
+from nova_saferaces.claims import rules
+from nova_saferaces.cloud.allocations import Allocations
 from nova_saferaces.cloud.allocations import Amounts
-from nova_saferaces.tools.audit import entitlement
+from nova_saferaces.cloud.providers import Topology
+from nova_saferaces.cloud.servers import Server
+from nova_saferaces.cloud.sizes import Size
 from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit import wording
 from nova_saferaces.tools.audit.findings import Finding
-from nova_saferaces.tools.audit.ledger import Holding
 from nova_saferaces.tools.audit.records import UNSETTLED
 from nova_saferaces.tools.audit.records import Record
-from nova_saferaces.tools.audit.records import Row
-from nova_saferaces.tools.audit.sizes import Size
-from nova_saferaces.tools.audit.topology import Topology
 
 # The task states in which Nova claims, moves or frees an allocation. Others,
 # such as a snapshot's, can rightly last for hours.
@@ -34,8 +31,8 @@ _CLAIMING_TASKS = (
 
 class Case(NamedTuple):
     record: Record
-    #: By consumer: the server, and those of its migrations that hold any.
-    holdings: Mapping[str, Holding]
+    #: The server, and those of its migrations that hold anything.
+    consumers: Mapping[str, Allocations]
     #: What each of those that are wrong should hold instead, once judged.
     mended: Mapping[str, Amounts] = {}
 
@@ -67,43 +64,44 @@ class _Judge:
         self._topology = topology
         self._size_of = size_of
         self._is_named = is_named
-        self._by_moves = {
-            consumer: holding.amounts
-            for consumer, holding in case.holdings.items()
-            if holding.amounts
+        #: What each of its migrations holds, which is the source of its move.
+        self._sources = {
+            consumer: each.amounts
+            for consumer, each in case.consumers.items()
+            if each.amounts
         }
-        self._held = self._by_moves.pop(self._uuid, {})
+        self._held = self._sources.pop(self._uuid, {})
 
     def verdict(self) -> Finding | None:
-        row = self._record.live
+        server = self._record.live
         if self._record.is_busy:
-            return self._of_busy(row)
-        if not row:
-            return self._of_gone() if self._held or self._by_moves else None
-        return self._of_idle(row)
+            return self._of_busy(server)
+        if not server:
+            return self._of_gone() if self._held or self._sources else None
+        return self._of_idle(server)
 
-    def _of_idle(self, row: Row) -> Finding | None:
-        if not row.host or row.vm_state == 'shelved_offloaded':
-            return self._of_hostless(row)
-        return self._of_placed(row)
+    def _of_idle(self, server: Server) -> Finding | None:
+        if not server.host or server.vm_state == 'shelved_offloaded':
+            return self._of_hostless(server)
+        return self._of_placed(server)
 
-    def _of_busy(self, row: Row | None) -> Finding | None:
+    def _of_busy(self, server: Server | None) -> Finding | None:
         remedy = (
             f'Once sure that no service is still at work on it: '
             f'repair --give-up {self._uuid}'
         )
         if (
-            not row
+            not server
             or self._record.has_build_request
-            or (row.vm_state == 'building' and not row.host)
+            or (server.vm_state == 'building' and not server.host)
         ):
             return self._report(
                 findings.STUCK_SCHEDULING,
                 'The build has neither reached a host nor failed',
                 remedy,
             )
-        if _awaits_confirmation(row):
-            return self._of_unconfirmed(row)
+        if _awaits_confirmation(server):
+            return self._of_unconfirmed(server)
         if self._record.has_twin:
             return self._report(
                 findings.STUCK_OPERATION,
@@ -111,25 +109,25 @@ class _Judge:
                 'Remove the record that the cross-cell resize left behind',
             )
         if (
-            row.open_moves
-            or row.vm_state in (*UNSETTLED, 'shelved_offloaded')
-            or (row.task_state or '').startswith(_CLAIMING_TASKS)
+            server.open_migrations
+            or server.vm_state in (*UNSETTLED, 'shelved_offloaded')
+            or (server.task_state or '').startswith(_CLAIMING_TASKS)
         ):
             return self._report(
                 findings.STUCK_OPERATION,
                 'A build, rebuild, move, shelve or delete stopped half way',
                 remedy,
             )
-        found = self._of_idle(row)
+        found = self._of_idle(server)
         return found and self._report(
             found.kind,
             found.problem,
-            f'Wait for {row.task_state} to end, or reset the state of the '
+            f'Wait for {server.task_state} to end, or reset the state of the '
             f'server; then run repair',
         )
 
-    def _of_unconfirmed(self, row: Row) -> Finding | None:
-        if self._held and row.open_moves[0].uuid in self._by_moves:
+    def _of_unconfirmed(self, server: Server) -> Finding | None:
+        if self._held and server.open_migrations[0].uuid in self._sources:
             return None
         return self._report(
             findings.MISSING,
@@ -140,24 +138,19 @@ class _Judge:
     def _of_gone(self) -> Finding | None:
         record = self._record
         nothing: dict[str, Amounts] = {
-            consumer: {} for consumer in self._case.holdings
+            consumer: {} for consumer in self._case.consumers
         }
         topology = self._topology
         held = [
-            each
-            for holding in self._case.holdings.values()
-            for each in holding.amounts.items()
+            item
+            for each in self._case.consumers.values()
+            for item in each.amounts.items()
         ]
-        # Another Nova on the same placement may have taken the server over.
-        is_proved = all(
-            topology.is_on_a_node(provider)
-            or entitlement.OF_A_HOST.isdisjoint(resources)
-            for provider, resources in held
-        )
-        if record.has_mapping and not (record.cell or record.row):
+        is_proved = all(rules.is_of_this_nova(topology, *e) for e in held)
+        if record.has_mapping and not (record.cell or record.server):
             kind = findings.UNBUILT
             problem = 'A build that was deleted on its way holds an allocation'
-        elif record.row or record.is_archived or record.delete_was_asked:
+        elif record.server or record.is_archived or record.delete_was_asked:
             kind = findings.ORPHANED
             problem = 'A deleted server or its migration holds an allocation'
         elif any(topology.is_on_a_node(provider) for provider, _ in held):
@@ -174,49 +167,52 @@ class _Judge:
             f'repair --consumer {self._uuid}',
         )
 
-    def _of_hostless(self, row: Row) -> Finding | None:
-        keep = entitlement.on_evacuated_hosts(row, self._topology, self._held)
-        if keep == self._held and not self._by_moves:
+    def _of_hostless(self, server: Server) -> Finding | None:
+        keep = rules.on_evacuated_hosts(server, self._topology, self._held)
+        if keep == self._held and not self._sources:
             return None
-        if row.vm_state == 'shelved_offloaded':
+        if server.vm_state == 'shelved_offloaded':
             kind, what = findings.ORPHANED, 'An offloaded server'
         else:
             kind, what = findings.UNBUILT, 'A server without a host'
         problem = f'{what} holds an allocation'
-        if row.vm_state not in ('error', 'shelved_offloaded'):
+        if server.vm_state not in ('error', 'shelved_offloaded'):
             return self._report(
                 kind,
                 problem,
                 'If its guest runs on that host, restore the host in its '
                 'record; otherwise reset it to ERROR and run repair',
             )
-        return self._mend(kind, problem, self._with_moves_freed(keep))
+        return self._mend(kind, problem, self._with_sources_freed(keep))
 
-    def _of_placed(self, row: Row) -> Finding | None:
-        node = row.node_uuid or self._topology.bare_metal.get(row.node or '')
+    def _of_placed(self, server: Server) -> Finding | None:
+        node = server.node_uuid or self._topology.bare_metal.get(
+            server.nodename or ''
+        )
         if node is None or node not in self._topology.providers:
             return self._report(
                 findings.WRONG_HOST if self._held else findings.MISSING,
                 "The server's node is not registered in Nova and placement",
-                f'Start nova-compute on {row.host}, then run repair',
+                f'Start nova-compute on {server.host}, then run repair',
             )
-        due = entitlement.Entitlement(
-            row, node, self._topology, lambda: self._size_of(self._record)
+        due = rules.Entitlement(
+            server, node, self._topology, lambda: self._size_of(self._record)
         )
         own = due.on_own_host(self._held)
         stray = due.on_other_hosts(self._held)
-        if due.has_its_flavor(own) and not stray and not self._by_moves:
+        if due.has_its_flavor(own) and not stray and not self._sources:
             return None
 
         kind, problem = self._name_the_fault(due, own, bool(stray))
-        if stray and _guest_may_have_left(row) and not self._is_named:
+        if stray and rules.guest_may_have_left(server) and not self._is_named:
             return self._report(
                 kind,
                 problem,
                 f'A live migration failed, so the guest may be on either '
-                f'host. If it is on {row.host}: repair --give-up {self._uuid}',
+                f'host. If it is on {server.host}: '
+                f'repair --give-up {self._uuid}',
             )
-        if not own and row.node in self._topology.bare_metal:
+        if not own and server.nodename in self._topology.bare_metal:
             return self._report(
                 kind,
                 problem,
@@ -224,7 +220,7 @@ class _Judge:
                 '[workarounds] skip_reserve_in_use_ironic_nodes on its host, '
                 'then use "nova-manage placement heal_allocations --force"',
             )
-        right = due.corrected(self._held, self._by_moves)
+        right = due.corrected(self._held, self._sources)
         if right is None:
             return self._report(
                 kind,
@@ -233,12 +229,12 @@ class _Judge:
                 'unshelve it, or use "openstack resource provider allocation '
                 'set"',
             )
-        return self._mend(kind, problem, self._with_moves_freed(right))
+        return self._mend(kind, problem, self._with_sources_freed(right))
 
     def _name_the_fault(
-        self, due: entitlement.Entitlement, own: Amounts, has_stray: bool
+        self, due: rules.Entitlement, own: Amounts, has_stray: bool
     ) -> tuple[str, str]:
-        if self._by_moves:
+        if self._sources:
             return (
                 findings.MIGRATION,
                 'A migration that is over still holds an allocation',
@@ -256,13 +252,13 @@ class _Judge:
             return findings.DOUBLED, 'The server holds its flavor twice'
         return findings.WRONG_SIZE, 'The server does not hold its own flavor'
 
-    def _with_moves_freed(self, right: Amounts) -> dict[str, Amounts]:
-        return {self._uuid: right, **{move: {} for move in self._by_moves}}
+    def _with_sources_freed(self, right: Amounts) -> dict[str, Amounts]:
+        return {self._uuid: right, **{move: {} for move in self._sources}}
 
     def _mend(
         self, kind: str, problem: str, right: Mapping[str, Amounts]
     ) -> Finding:
-        now = {self._uuid: self._held, **self._by_moves}
+        now = {self._uuid: self._held, **self._sources}
         mended = {
             c: held for c, held in right.items() if held != now.get(c, {})
         }
@@ -288,29 +284,15 @@ class _Judge:
 
     def _evidence(self) -> str:
         return wording.evidence(
-            self._record, self._topology, self._held, self._by_moves
+            self._record, self._topology, self._held, self._sources
         )
 
 
-def _awaits_confirmation(row: Row) -> bool:
-    statuses = [move.status for move in row.open_moves[:1]]
-    task = row.task_state or ''
+def _awaits_confirmation(server: Server) -> bool:
+    statuses = [move.status for move in server.open_migrations[:1]]
+    task = server.task_state or ''
     return (
-        row.vm_state == 'resized'
+        server.vm_state == 'resized'
         and statuses == ['finished']
         and not task.startswith(_CLAIMING_TASKS)
-    )
-
-
-def _guest_may_have_left(row: Row) -> bool:
-    """A live migration can fail after the switch, unknown to Nova."""
-    seen_here = row.power_state in (power_state.RUNNING, power_state.PAUSED)
-    if seen_here and row.vm_state != 'error':
-        return False
-    return any(
-        move.kind == 'live-migration'
-        and move.destination not in (None, row.host)
-        for move in itertools.takewhile(
-            lambda m: m.has_failed, row.moves[::-1]
-        )
     )

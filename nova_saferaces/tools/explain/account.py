@@ -1,17 +1,23 @@
-"""Puts a replay into rows."""
+"""Replays a request without writing anything, and puts that into rows."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+import contextlib
+from typing import NamedTuple
+
+from nova.context import RequestContext
+from nova.scheduler import weights
+import sqlalchemy as sa
 
 from nova_saferaces import errors
 from nova_saferaces.cloud import allocations
+from nova_saferaces.cloud.cells import AllCells
+from nova_saferaces.cloud.cells import Node
+from nova_saferaces.tools import connectivity
 from nova_saferaces.tools.explain import conditions
 from nova_saferaces.tools.explain import replay
 from nova_saferaces.tools.explain import stored_request
-from nova_saferaces.tools.explain.cells import Cells
-from nova_saferaces.tools.explain.cells import Node
 
 _NEVER_STORED = 'any ports or requested host are not replayed'
 
@@ -21,21 +27,23 @@ class Row(NamedTuple):
     name: str
     hosts: int | None = None
     weight: float | None = None
-    detail: Any = None
+    detail: str | dict[str, float] | None = None
 
 
 class Account:
-    def __init__(self, context: Any, server: str, host: str | None) -> None:
+    def __init__(
+        self, context: RequestContext, server: str, host: str | None
+    ) -> None:
         self._context = context
-        cells = Cells(context)
-        self._uuid = cells.server_uuid(server)
+        cells = AllCells(context, connectivity.PATIENCE)
+        self._uuid = stored_request.find_server(cells, server)
         spec = stored_request.read(context, self._uuid)
         self._nodes = cells.nodes()
         #: What the replay leaves out, and why.
-        self.gaps = list(cells.silent.values())
+        self.gaps = list(cells.down.values())
         self._asked = self._nodes_of(host) if host is not None else []
         self._replay = replay.Replay(
-            context, spec, cells.silent, [node.uuid for node in self._asked]
+            context, spec, cells.down, [node.uuid for node in self._asked]
         )
         self._conditions = conditions.Conditions(
             context, self._replay.candidates
@@ -75,7 +83,7 @@ class Account:
         found = [
             node
             for node in self._nodes.values()
-            if host.lower() in (str(node.host).lower(), str(node.name).lower())
+            if host.lower() in (node.host.lower(), str(node.name).lower())
         ]
         if not found:
             doubt = ''.join(f', but {gap}' for gap in self.gaps)
@@ -111,7 +119,7 @@ class Account:
         rejection = not candidates.summaries and self._conditions.rejection()
         return f'{text}; {rejection}' if rejection else text
 
-    def _weighed(self, kind: str, weighed: Any) -> Row:
+    def _weighed(self, kind: str, weighed: weights.WeighedHost) -> Row:
         state = weighed.obj
         return Row(
             kind,
@@ -128,3 +136,17 @@ class Account:
             return reason + (own if node.uuid in self._held else '')
         said = step.said.get(node.uuid)
         return f'{step.reason}: {said}' if said else step.reason
+
+
+@contextlib.contextmanager
+def never_committing() -> Iterator[None]:
+    """Nova mends some old records as it loads them. Roll that back."""
+
+    def roll_back(conn: sa.Connection) -> None:
+        conn.connection.rollback()
+
+    sa.event.listen(sa.engine.Engine, 'commit', roll_back)
+    try:
+        yield
+    finally:
+        sa.event.remove(sa.engine.Engine, 'commit', roll_back)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 from urllib import parse
 
 from nova import objects
+from nova.context import RequestContext
+from nova.scheduler import utils
 from nova.scheduler.client import report
+import requests
 
 from nova_saferaces.cloud import placement
+from nova_saferaces.scheduler.candidates.offers import Candidates
 
 
 class Conditions:
-    def __init__(self, context: Any, candidates: Any) -> None:
+    def __init__(
+        self, context: RequestContext, candidates: Candidates
+    ) -> None:
         self._context = context
         self._candidates = candidates
         self._client = placement.Client()
@@ -50,7 +55,7 @@ class Conditions:
             )
         return 'it meets each condition, but not all of them together'
 
-    def _unmet(self, node: str, query: Any) -> Iterator[str]:
+    def _unmet(self, node: str, query: utils.ResourceRequest) -> Iterator[str]:
         for key, value in parse.parse_qsl(query.to_querystring()):
             if key.startswith('resources'):
                 for wanted in value.split(','):
@@ -118,19 +123,16 @@ class Conditions:
             return []  # No such trait or resource class.
         return [each['uuid'] for each in response.json()['resource_providers']]
 
-    def _read(self, provider: str, what: str) -> Any:
+    def _read(self, provider: str, what: str) -> placement.Json:
         url = f'/resource_providers/{provider}/{what}'
         return self._client.read(self._context, url)[what]
 
-    def _get(self, url: str) -> Any:
-        return self._client.get(
-            url,
-            version=report.SAME_SUBTREE_VERSION,
-            global_request_id=self._context.global_id,
-        )
+    def _get(self, url: str) -> requests.Response:
+        version = report.SAME_SUBTREE_VERSION
+        return self._client.ask(self._context, url, version)
 
 
-def _offer(inventory: Any, used: int) -> str:
+def _offer(inventory: placement.Json, used: int) -> str:
     usable = inventory['total'] - inventory['reserved']
     capacity = int(usable * inventory['allocation_ratio'])
     text = f'{capacity - used} free of {capacity}'

@@ -7,9 +7,11 @@ import contextlib
 import copy
 import dataclasses
 import logging
-from typing import Any
 
-from nova.scheduler import filters
+from nova.objects.request_spec import RequestSpec
+from nova.scheduler.filters import BaseHostFilter
+from nova.scheduler.filters import HostFilterHandler
+from nova.scheduler.host_manager import HostState
 
 
 @dataclasses.dataclass
@@ -23,19 +25,23 @@ class Step:
     said: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
-class FilterHandler(filters.HostFilterHandler):
+class FilterHandler(HostFilterHandler):
     """Has Nova run its filters one at a time."""
 
     def __init__(self, watched: Collection[str]) -> None:
-        self._stock = filters.HostFilterHandler()
+        self._stock = HostFilterHandler()
         self._watched = watched
         #: The nodes that reached the filters, unless Nova skipped them.
         self.given: set[str] | None = None
         self.steps: list[Step] = []
 
     def get_filtered_objects(
-        self, filters: Any, objs: Any, spec_obj: Any, index: int = 0
-    ) -> Any:
+        self,
+        filters: Iterable[BaseHostFilter],
+        objs: Iterable[HostState],
+        spec_obj: RequestSpec,
+        index: int = 0,
+    ) -> list[HostState]:
         hosts = list(objs)
         self.given = uuids(hosts)
         for each in filters:
@@ -57,11 +63,13 @@ class FilterHandler(filters.HostFilterHandler):
         return hosts
 
 
-def uuids(hosts: Iterable[Any]) -> set[str]:
+def uuids(hosts: Iterable[HostState]) -> set[str]:
     return {host.uuid for host in hosts}
 
 
-def _remarks(host_filter: Any, host: Any, spec: Any) -> str:
+def _remarks(
+    host_filter: BaseHostFilter, host: HostState, spec: RequestSpec
+) -> str:
     """Filters give their reasons only to the debug log."""
     twin = copy.deepcopy(host)
     with _listening_to(type(host_filter).__module__) as heard:

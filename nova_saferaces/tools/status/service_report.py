@@ -38,11 +38,11 @@ class _Service:
     kind: str
     host: str
     uuid: str | None = None
-    cell: Any = None
+    cell: objects.CellMapping = None
     is_up: bool = True
 
 
-class Census:
+class ServiceReport:
     def __init__(
         self,
         main: broker.Broker,
@@ -73,23 +73,15 @@ class Census:
 
     def _read_cells(self) -> tuple[list[_Service], list[report.Row]]:
         context = nova_context.get_admin_context()
-        calls = [
-            (cell, threads.Call(self._timeout, _services_in, context, cell))
-            for cell in objects.CellMappingList.get_all(context)
-        ]
-        found, silent = [], []
-        for cell, call in calls:
-            try:
-                found += call.result()
-            except Exception as error:
-                name = _name_of(cell)
-                cause = error_messages.of_database(
-                    f'the database of {name}', error
-                )
-                silent.append(
-                    report.Row('cell', name, cell=name, detail=cause)
-                )
-        return found, silent
+        every = cells.AllCells(context, self._timeout)
+        answers = every.ask(
+            lambda c: _services_in(c, every.mappings[c.cell_uuid])
+        )
+        silent = []
+        for cell, cause in every.down.items():
+            name = every.name_of(cell)
+            silent.append(report.Row('cell', name, cell=name, detail=cause))
+        return [each for found in answers.values() for each in found], silent
 
     def _ping(
         self, service: _Service, control_hosts: set[str]
@@ -116,7 +108,7 @@ class Census:
 
     def _api_rows(self, listed: Sequence[_Service]) -> list[report.Row]:
         announced = self._watch.by_host(self._progress) if self._watch else {}
-        # It is announced even if the cell that lists it is unreachable.
+        # An API's own lease shows it, even if its cell did not answer.
         by_host = {
             host: _Service('api', workers[0]['host'])
             for host, workers in announced.items()
@@ -157,14 +149,13 @@ def _missing(rows: Sequence[report.Row]) -> Iterator[report.Row]:
             yield report.check('services', report.PROBLEM, detail)
 
 
-def _services_in(context: Any, cell: Any) -> list[_Service]:
+def _services_in(
+    context: nova_context.RequestContext, cell: objects.CellMapping
+) -> list[_Service]:
     query = sa.select(_SERVICES).where(
         _SERVICES.c.deleted == 0, _SERVICES.c.binary.in_(_KINDS)
     )
-    with nova_context.target_cell(context, cell) as cell_context:
-        rows = cells.in_cell(
-            cell_context, lambda conn: conn.execute(query).fetchall()
-        )
+    rows = cells.rows(context, query)
     liveness = servicegroup.API()
     return [
         _Service(
@@ -178,10 +169,10 @@ def _services_in(context: Any, cell: Any) -> list[_Service]:
     ]
 
 
-def _is_own_database(cell: Any) -> bool:
+def _is_own_database(cell: objects.CellMapping) -> bool:
     """Whether the services that read this nova.conf register in the cell."""
 
-    def address(url: str) -> tuple[Any, ...]:
+    def address(url: str) -> tuple[object, ...]:
         parsed = sa.engine.make_url(url)
         return parsed.host, parsed.port, parsed.database
 
@@ -193,7 +184,7 @@ def _is_own_database(cell: Any) -> bool:
         return False
 
 
-def _name_of(cell: Any) -> str:
+def _name_of(cell: objects.CellMapping) -> str:
     return cell.name or cell.uuid
 
 

@@ -11,9 +11,9 @@ from nova import context as nova_context
 from nova import objects
 import sqlalchemy as sa
 
+from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.cmd import base as cmd_base
 from nova_saferaces.cmd import main
-from nova_saferaces.tools.audit.cells import Cells
 from tests.functional import base
 
 FLAVOR = {'VCPU': 1, 'MEMORY_MB': 64, 'DISK_GB': 1}
@@ -117,13 +117,13 @@ class Audited(base.Cloud):
         return made.body['uuid']
 
     def sql(self, statement, cell='cell1', **values):
-        Cells(self.context).write(
+        AllCells(self.context).write(
             self.cell_mappings[cell].uuid,
             lambda conn: conn.execute(sa.text(statement), values),
         )
 
     def moves(self, server):
-        cells = Cells(self.context)
+        cells = AllCells(self.context)
         context = cells.context_of(self.cell_mappings['cell1'].uuid)
         found = objects.MigrationList.get_by_filters(
             context, {'instance_uuid': server['id']}

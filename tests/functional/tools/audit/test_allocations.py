@@ -9,8 +9,8 @@ from placement import db_api as placement_db
 from placement.objects import consumer as placement_consumer
 import sqlalchemy as sa
 
+from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit.cells import Cells
 from tests.functional import faults
 from tests.functional import interleave
 from tests.functional.base import HOST
@@ -45,7 +45,7 @@ class Damage(base.Audited):
             )
         self.api.delete_server(archived['id'])
         self.until(lambda: lost)
-        cell1 = Cells(self.context).context_of(
+        cell1 = AllCells(self.context).context_of(
             self.cell_mappings['cell1'].uuid
         )
         cell_db.archive_deleted_rows(cell1, max_rows=1000)

@@ -1,17 +1,18 @@
 """States that take years, or hardware, to reach in a real Nova."""
 
+import dataclasses
 import unittest
 
+from nova_saferaces.cloud.allocations import Allocations
+from nova_saferaces.cloud.cells import Node
+from nova_saferaces.cloud.providers import Provider
+from nova_saferaces.cloud.providers import Topology
+from nova_saferaces.cloud.servers import Migration
+from nova_saferaces.cloud.servers import Server
+from nova_saferaces.cloud.sizes import Size
 from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit import verdicts
-from nova_saferaces.tools.audit.ledger import Holding
-from nova_saferaces.tools.audit.records import Move
 from nova_saferaces.tools.audit.records import Record
-from nova_saferaces.tools.audit.records import Row
-from nova_saferaces.tools.audit.sizes import Size
-from nova_saferaces.tools.audit.topology import Node
-from nova_saferaces.tools.audit.topology import Provider
-from nova_saferaces.tools.audit.topology import Topology
 
 SMALL = {'VCPU': 1, 'MEMORY_MB': 64}
 LARGE = {'VCPU': 4, 'MEMORY_MB': 256}
@@ -27,22 +28,35 @@ TOPOLOGY = Topology(
         for name in 'a a-gpu b b-gpu retired purged metal storage'.split()
     },
 )
-ROW = Row(
-    'cell', False, 'a', 'a', 'a', 'active', None, 1, 1, 64, ('p', 'u'), ()
+SERVER = Server(
+    'server',
+    True,
+    'cell',
+    host='a',
+    nodename='a',
+    node_uuid='a',
+    vm_state='active',
+    power_state=1,
+    vcpus=1,
+    memory_mb=64,
 )
 
 
 def move(uuid, status, kind='migration', source='b'):
     other = 'a' if source == 'b' else 'b'
-    return Move(uuid, kind, status, source, other, other, source_node=source)
+    return Migration(
+        uuid, kind, status, source, other, other, source_node=source
+    )
 
 
-def judge(held, by_moves=None, is_plain=True, record=None, **fields):
+def judge(held, by_migrations=None, is_plain=True, record=None, **fields):
     """The kind of the finding, and what repair would write."""
-    record = record or Record('server', row=ROW._replace(**fields))
-    holdings = {'server': held, **(by_moves or {})}
+    record = record or Record(
+        'server', server=dataclasses.replace(SERVER, **fields)
+    )
+    held_by = {'server': held, **(by_migrations or {})}
     found = verdicts.judge(
-        verdicts.Case(record, {c: Holding(a) for c, a in holdings.items()}),
+        verdicts.Case(record, {c: Allocations(a) for c, a in held_by.items()}),
         TOPOLOGY,
         lambda _: Size({**SMALL, **DISK}, is_plain),
     )
@@ -53,7 +67,9 @@ class VerdictTest(unittest.TestCase):
     def test_an_emulator_thread_and_bare_metal_are_right(self):
         self.assertIsNone(judge({'a': {'PCPU': 2, 'MEMORY_MB': 64}}))
         self.assertIsNone(
-            judge({'metal': {'CUSTOM_BIG': 1}}, node='metal', node_uuid=None)
+            judge(
+                {'metal': {'CUSTOM_BIG': 1}}, nodename='metal', node_uuid=None
+            )
         )
 
     def test_a_long_snapshot_is_not_stuck_and_is_not_mended(self):
@@ -77,7 +93,10 @@ class VerdictTest(unittest.TestCase):
                 self.assertEqual(
                     (findings.MIGRATION, mended),
                     judge(
-                        {'b': SMALL}, {'m': {'a': SMALL}}, moves=moves, **state
+                        {'b': SMALL},
+                        {'m': {'a': SMALL}},
+                        migrations=moves,
+                        **state,
                     ),
                 )
 
@@ -85,7 +104,7 @@ class VerdictTest(unittest.TestCase):
         for host, mended in (('retired', {'server': {}}), ('purged', {})):
             self.assertEqual(
                 (findings.ORPHANED, mended),
-                judge({host: SMALL, 'storage': DISK}, is_deleted=True),
+                judge({host: SMALL, 'storage': DISK}, deleted=True),
             )
 
     def test_other_hosts_go_whole_and_shared_storage_stays(self):
@@ -106,7 +125,7 @@ class VerdictTest(unittest.TestCase):
     def test_devices_are_never_guessed(self):
         self.assertEqual((findings.MISSING, {}), judge({}, is_plain=False))
         self.assertEqual(
-            (findings.MISSING, {}), judge({}, node='metal', node_uuid=None)
+            (findings.MISSING, {}), judge({}, nodename='metal', node_uuid=None)
         )
         self.assertEqual(
             (findings.WRONG_HOST, {}), judge({'b': SMALL, 'b-gpu': GPU})
@@ -117,7 +136,9 @@ class VerdictTest(unittest.TestCase):
         for new in ({'a': LARGE}, {'b': LARGE}, {}):
             self.assertEqual(
                 (findings.MIGRATION, {'server': old, 'm': {}}),
-                judge(new, {'m': old}, False, moves=(move('m', 'error'),)),
+                judge(
+                    new, {'m': old}, False, migrations=(move('m', 'error'),)
+                ),
             )
 
     def test_a_resource_that_was_added_by_hand_stays(self):
@@ -137,17 +158,18 @@ class VerdictTest(unittest.TestCase):
         ):
             moves = (move('m', 'running'), move('n', later))
             self.assertEqual(
-                expected, judge({'a': SMALL}, {'m': {'b': SMALL}}, moves=moves)
+                expected,
+                judge({'a': SMALL}, {'m': {'b': SMALL}}, migrations=moves),
             )
 
     def test_an_evacuated_host_is_held_until_it_has_come_back(self):
         held = {'a': SMALL, 'b': SMALL, 'b-gpu': GPU}
         self.assertIsNone(
-            judge(held, moves=(move('m', 'done', 'evacuation'),))
+            judge(held, migrations=(move('m', 'done', 'evacuation'),))
         )
         self.assertEqual(
             (findings.DOUBLED, {'server': {'a': SMALL}}),
-            judge(held, moves=(move('m', 'completed', 'evacuation'),)),
+            judge(held, migrations=(move('m', 'completed', 'evacuation'),)),
         )
 
     def test_nothing_is_freed_where_a_guest_may_still_run(self):
@@ -157,7 +179,7 @@ class VerdictTest(unittest.TestCase):
             (findings.UNKNOWN, {'record': Record('server', True, 'cell')}),
             (
                 findings.STUCK_OPERATION,
-                {'record': Record('server', row=ROW, has_twin=True)},
+                {'record': Record('server', server=SERVER, has_twin=True)},
             ),
         ):
             self.assertEqual((kind, {}), judge({'b': SMALL}, **fields))

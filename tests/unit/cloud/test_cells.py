@@ -9,8 +9,7 @@ from nova import context as nova_context
 from nova import objects
 import testtools
 
-from nova_saferaces.cloud import cells as cell_dbs
-from nova_saferaces.tools.audit import cells
+from nova_saferaces.cloud import cells
 
 TIMEOUT = 1
 
@@ -31,19 +30,19 @@ class CellsTest(testtools.TestCase):
             asked.append(context.cell_uuid)
             if context.cell_uuid == 'hung':
                 time.sleep(1.5 * TIMEOUT)
-            return ['row']
+            return [context.cell_uuid]
 
         objects.register_all()
         mappings = [
-            types.SimpleNamespace(uuid=name, is_cell0=lambda: False)
+            types.SimpleNamespace(uuid=name, name=name)
             for name in ('hung', 'a', 'b')
         ]
         self.replace(objects.CellMappingList, 'get_all', lambda _: mappings)
         self.replace(nova_context, 'target_cell', target_cell)
-        self.replace(cell_dbs, 'in_cell', in_cell)
-        self.replace(cell_dbs, 'TIMEOUT', TIMEOUT)
+        self.replace(cells, 'in_cell', in_cell)
+        self.replace(cells, 'TIMEOUT', TIMEOUT)
 
-        cloud = cells.Cells(nova_context.get_admin_context())
+        cloud = cells.AllCells(nova_context.get_admin_context())
         for _ in range(2):
-            self.assertEqual([('a', 'row'), ('b', 'row')], cloud.rows(None))
-        self.assertEqual(({'hung'}, 1), (cloud.down, asked.count('hung')))
+            self.assertEqual(['a', 'b'], cloud.rows(None))
+        self.assertEqual(({'hung'}, 1), (set(cloud.down), asked.count('hung')))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nova import exception
 from nova import objects
+from nova.context import RequestContext
 from nova.db.main import models as cell_models
 from nova.network import model as network
 from nova.scheduler import utils as scheduler_utils
@@ -24,7 +25,7 @@ class Size(NamedTuple):
     is_plain: bool
 
 
-def read(cell_context: Any, uuid: str) -> Size | None:
+def read(cell_context: RequestContext, uuid: str) -> Size | None:
     """None if the server is gone, or Nova cannot make sense of it."""
     try:
         instance = objects.Instance.get_by_uuid(
@@ -54,14 +55,14 @@ def read(cell_context: Any, uuid: str) -> Size | None:
     return Size(resources, is_plain=not needs_devices)
 
 
-def _boots_from_volume(cell_context: Any, instance: Any) -> bool:
+def _boots_from_volume(
+    cell_context: RequestContext, instance: objects.Instance
+) -> bool:
     # Not through Nova's objects, which write to old rows as they load them.
     query = sa.select(_DISKS.c.destination_type).where(
         _DISKS.c.instance_uuid == instance.uuid,
         _DISKS.c.boot_index == 0,
         _DISKS.c.deleted == 0,
     )
-    root = cells.in_cell(
-        cell_context, lambda conn: conn.execute(query).first()
-    )
-    return root[0] == 'volume' if root else not instance.image_ref
+    root = cells.rows(cell_context, query)
+    return root[0][0] == 'volume' if root else not instance.image_ref
