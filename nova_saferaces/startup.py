@@ -135,12 +135,12 @@ def _require_tables() -> None:
 def _require_rights() -> None:
     from nova.db.api import api as api_db
 
-    from nova_saferaces.db import access
     from nova_saferaces.db import outages
+    from nova_saferaces.db import tables
 
     try:
         with api_db.get_engine().connect() as conn:
-            access.try_writes(conn)
+            tables.try_writes(conn)
     except outages.ERRORS as error:
         cause = error_messages.of_database('the API database', error)
         if error_messages.is_denial(error):

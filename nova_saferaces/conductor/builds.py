@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable, Sequence
 import contextlib
+import dataclasses
 from typing import Any
 
 from nova import context as nova_context
@@ -21,8 +22,8 @@ from nova_saferaces import metrics
 from nova_saferaces.claims import groups
 from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import servers
+from nova_saferaces.conductor import cell_members
 from nova_saferaces.conductor import failures
-from nova_saferaces.conductor import group_policy
 from nova_saferaces.conductor import operation
 from nova_saferaces.db import cleanups
 from nova_saferaces.db import leases
@@ -37,23 +38,16 @@ LOG = logging.getLogger(__name__)
 _LEASE_TERM = 86400
 
 
+@dataclasses.dataclass
 class FirstBuild(operation.Operation):
     """One call of `schedule_and_build_instances`."""
 
-    def __init__(
-        self,
-        tasks: operation.TaskManager,
-        context: RequestContext,
-        block_device_mapping: objects.BlockDeviceMappingList,
-        tags: objects.TagList | None,
-    ) -> None:
-        super().__init__()
-        self._tasks = tasks
-        self._context = context
-        self._block_device_mapping = block_device_mapping
-        self._tags = tags
-        #: The chosen host of each server, once scheduling has succeeded.
-        self._hosts: dict[str, str] = {}
+    tasks: operation.TaskManager
+    context: RequestContext
+    block_device_mapping: objects.BlockDeviceMappingList
+    tags: objects.TagList | None
+    #: The chosen host of each server, once scheduling has succeeded.
+    _hosts: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def run(
         self,
@@ -62,9 +56,9 @@ class FirstBuild(operation.Operation):
         specs: Sequence[objects.RequestSpec],
     ) -> None:
         uuids = [spec.instance_uuid for spec in specs]
-        group = operation.group_of(self._tasks, specs[0])
+        group = operation.group_of(self.tasks, specs[0])
         if groups.is_hard(group):
-            group_policy.record_membership(build_requests, group)
+            cell_members.record_membership(build_requests, group)
         lease = leases.Lease(f'build:{min(uuids)}', term=_LEASE_TERM)
         with self.as_current(), contextlib.ExitStack() as stack:
             stack.callback(lease.release)
@@ -94,7 +88,7 @@ class FirstBuild(operation.Operation):
 
     def before_build(self, message: dict[str, Any]) -> None:
         self.done.add(message['instance'].uuid)
-        if self._tasks.switches.ensure_retry:
+        if self.tasks.switches.ensure_retry:
             _ensure_retry(
                 message['filter_properties'], message['host'], message['node']
             )
@@ -105,7 +99,7 @@ class FirstBuild(operation.Operation):
         skipped = [uuid for uuid in self._hosts if uuid not in self.done]
         for server in servers.look_up_mappings(skipped).values():
             if server.deleted or not server.tracked:
-                self._tasks.releaser.free_unbuilt(self._context, server.uuid)
+                self.tasks.releaser.free_unbuilt(self.context, server.uuid)
 
     def _fail(
         self,
@@ -130,7 +124,7 @@ class FirstBuild(operation.Operation):
                 left.pop()
             lease.release()
 
-        cleanups.run(f'end failed build {self._context.request_id}', fail_all)
+        cleanups.run(f'end failed build {self.context.request_id}', fail_all)
 
     def _fail_one(
         self,
@@ -139,7 +133,7 @@ class FirstBuild(operation.Operation):
         spec: objects.RequestSpec,
     ) -> None:
         """Nova may have stopped anywhere, also half way through a burial."""
-        context, uuid = self._context, spec.instance_uuid
+        context, uuid = self.context, spec.instance_uuid
         server = servers.look_up_mappings([uuid])[uuid]
         host = self._hosts.get(uuid)
         if server.cell_uuid and not server.is_buried and not host:
@@ -148,26 +142,26 @@ class FirstBuild(operation.Operation):
         if server.deleted or not server.tracked:
             if instance and not server.cell_uuid:
                 instance.destroy()  # The API could not find it to delete.
-            self._tasks.releaser.free_unbuilt(context, uuid)
+            self.tasks.releaser.free_unbuilt(context, uuid)
         elif instance:
-            self._tasks._cleanup_build_artifacts(
+            self.tasks._cleanup_build_artifacts(
                 context,
                 error,
                 [instance],
                 [build_request],
                 [spec],
-                None if instance.get_bdms() else self._block_device_mapping,
-                self._tags,
+                None if instance.get_bdms() else self.block_device_mapping,
+                self.tags,
                 {uuid: cell},
             )
         else:
-            self._tasks._bury_in_cell0(
+            self.tasks._bury_in_cell0(
                 context,
                 spec,
                 error,
                 build_requests=[build_request],
-                block_device_mapping=self._block_device_mapping,
-                tags=self._tags,
+                block_device_mapping=self.block_device_mapping,
+                tags=self.tags,
             )
 
 

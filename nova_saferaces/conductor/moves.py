@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 import contextlib
+import dataclasses
 
 from nova import objects
 from nova.conductor import manager
@@ -31,34 +32,29 @@ _METHODS = {
 }
 
 
+@dataclasses.dataclass
 class Move(operation.Operation):
     """One resize, migration, evacuation or unshelve."""
 
-    def __init__(
-        self,
-        tasks: operation.TaskManager,
-        context: RequestContext,
-        instance: objects.Instance,
-        task_state: str,
-    ) -> None:
-        """`task_state` is the one that the API set for this kind of move."""
-        super().__init__()
-        self._tasks = tasks
-        self._context = context
-        self._instance = instance
-        self._task_state = task_state
-        self._is_evacuation = task_state == 'rebuilding'
-        self._is_unshelve = task_state == 'unshelving'
-        self._source = instance.host
-        #: The providers that the server held before, if they were read.
-        self._kept: list[str] | None = None
-        self._is_recorded = False
-        self._error: Exception | None = None
+    tasks: operation.TaskManager
+    context: RequestContext
+    instance: objects.Instance
+    #: The one that the API set for this kind of move.
+    task_state: str
+    #: The providers that the server held before, if they were read.
+    _kept: list[str] | None = None
+    _is_recorded: bool = False
+    _error: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self._is_evacuation = self.task_state == 'rebuilding'
+        self._is_unshelve = self.task_state == 'unshelving'
+        self._source = self.instance.host
 
     @contextlib.contextmanager
     def run(self) -> Iterator[None]:
         """Nova's own code runs in the block."""
-        uuid, releaser = self._instance.uuid, self._tasks.releaser
+        uuid, releaser = self.instance.uuid, self.tasks.releaser
         try:
             if releaser.is_on:
                 self._read_allocations()
@@ -71,14 +67,14 @@ class Move(operation.Operation):
             # Nova does not raise when it finds no host for an unshelve.
             if self._error or not self.may_have_reached_host:
                 cleanups.run(f'undo the move of {uuid}', self._undo)
-            releaser.free_if_deleted(self._context, uuid)
+            releaser.free_if_deleted(self.context, uuid)
 
     def _read_allocations(self) -> None:
         """An evacuation or unshelve adds its claim to the server's own.
 
         The other moves keep the two apart, by giving one to the migration.
         """
-        context, uuid = self._context, self._instance.uuid
+        context, uuid = self.context, self.instance.uuid
         with contextlib.suppress(errors.PlacementUnavailable):
             if self._is_evacuation or not self._source:
                 held = allocations.read(context, uuid).amounts
@@ -89,11 +85,9 @@ class Move(operation.Operation):
 
     def _undo(self) -> None:
         """Safe to repeat, also after another move has begun."""
-        if not self._context.cell_uuid:
-            self._target_cell(self._context, self._instance)
-        server = servers.look_up_one_in_cell(
-            self._context, self._instance.uuid
-        )
+        if not self.context.cell_uuid:
+            self._target_cell(self.context, self.instance)
+        server = servers.look_up_one_in_cell(self.context, self.instance.uuid)
         if server.deleted or server.host != self._source:
             return
         if not self._is_latest():
@@ -115,9 +109,9 @@ class Move(operation.Operation):
 
     def _is_latest(self) -> bool:
         actions = objects.InstanceActionList.get_by_instance_uuid(
-            self._context, self._instance.uuid
+            self.context, self.instance.uuid
         )
-        ours: str = self._context.request_id
+        ours: str = self.context.request_id
         moves = (
             each.request_id for each in actions if each.action in _ACTIONS
         )
@@ -134,28 +128,28 @@ class Move(operation.Operation):
         is_resize = move.kind in ('migration', 'resize')
         if move.status != ('pre-migrating' if is_resize else 'accepted'):
             return False
-        migration = objects.Migration.get_by_uuid(self._context, move.uuid)
+        migration = objects.Migration.get_by_uuid(self.context, move.uuid)
         migration.status = 'error'
         migration.save()
         return True
 
     def _end_task(self, server: servers.Server, error: Exception) -> None:
-        if server.task_state != self._task_state:
+        if server.task_state != self.task_state:
             return
         updates = {
             # As Nova ends an evacuation that finds no host.
             'vm_state': 'error' if self._is_evacuation else server.vm_state,
             'task_state': None,
         }
-        method = _METHODS[self._task_state]
-        args = (self._context, server.uuid, method, updates, error, None)
-        record = self._tasks._set_vm_state_and_notify
+        method = _METHODS[self.task_state]
+        args = (self.context, server.uuid, method, updates, error, None)
+        record = self.tasks._set_vm_state_and_notify
         failures.while_handling(error, record, *args)
 
     def _free(self) -> None:
-        if not self._tasks.releaser.is_on:
+        if not self.tasks.releaser.is_on:
             return
-        context, uuid = self._context, self._instance.uuid
+        context, uuid = self.context, self.instance.uuid
         server = servers.look_up_one_in_cell(context, uuid)
         move = server.migration
         has_failed = move and move.has_failed and move.source == server.host
@@ -176,7 +170,7 @@ class Move(operation.Operation):
     def _record_for_sweep(self, facts: claim_journal.Facts) -> None:
         if not self._is_recorded:
             self._is_recorded = True
-            failures.record_for_sweep({self._instance.uuid: facts})
+            failures.record_for_sweep({self.instance.uuid: facts})
 
 
 def _holds_abandoned_claim(instance_uuid: str) -> bool:

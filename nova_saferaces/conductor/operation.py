@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 import contextlib
+import dataclasses
 import threading
 from typing import Any, List, Protocol
 
@@ -36,13 +37,13 @@ class TaskManager(Protocol):
     _set_vm_state_and_notify: Callable[..., None]
 
 
+@dataclasses.dataclass
 class Operation:
-    def __init__(self) -> None:
-        self.may_have_reached_host = False
-        #: The servers that were sent to a host, failed or found deleted.
-        self.done: set[str] = set()
-        #: What Nova is to use in place of its placement client.
-        self.report_client: object = None
+    #: The servers that were sent to a host, failed or found deleted.
+    done: set[str] = dataclasses.field(default_factory=set, init=False)
+    may_have_reached_host: bool = dataclasses.field(default=False, init=False)
+    #: What Nova is to use in place of its placement client.
+    report_client: object = dataclasses.field(default=None, init=False)
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:

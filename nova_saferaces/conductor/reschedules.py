@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+import dataclasses
 import functools
 from typing import Any
 
@@ -22,24 +23,16 @@ from nova_saferaces.db import cleanups
 LOG = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
 class Reschedule(operation.Operation):
     """One call of `build_instances`."""
 
-    def __init__(
-        self,
-        tasks: operation.TaskManager,
-        context: RequestContext,
-        instance: objects.Instance,
-        spec: objects.RequestSpec | None,
-        networks: object,
-    ) -> None:
-        super().__init__()
-        self._tasks = tasks
-        self._context = context
-        self._instance = instance
-        self._spec = spec
-        self._networks = networks
-        self._group_rules: dict[str, str] | None = None
+    tasks: operation.TaskManager
+    context: RequestContext
+    instance: objects.Instance
+    spec: objects.RequestSpec | None
+    networks: object
+    _group_rules: dict[str, str] | None = None
 
     def run(
         self,
@@ -47,17 +40,17 @@ class Reschedule(operation.Operation):
         properties: dict[str, Any],
         host_lists: operation.HostLists | None,
     ) -> None:
-        context, uuid = self._context, self._instance.uuid
+        context, uuid = self.context, self.instance.uuid
         try:
-            group = operation.group_of(self._tasks, self._spec)
-            if host_lists and self._tasks.switches.idempotent_claims:
+            group = operation.group_of(self.tasks, self.spec)
+            if host_lists and self.tasks.switches.idempotent_claims:
                 server = servers.look_up_one_in_cell(context, uuid)
                 if _has_moved_on(server, properties):
                     LOG.warning('Dropping a repeated reschedule of %s', uuid)
                     return
                 host_lists = [_from_held(context, uuid, host_lists[0])]
                 self.report_client = alternates.ClaimingClient(
-                    self._spec, group, host_lists[0], has_no_host=True
+                    self.spec, group, host_lists[0], has_no_host=True
                 )
             self._group_rules = group.rules if group else None
             with self.as_current():
@@ -69,7 +62,7 @@ class Reschedule(operation.Operation):
             raise
         finally:
             # Nova claims the alternate, and only then notices a deletion.
-            self._tasks.releaser.free_if_deleted(context, uuid)
+            self.tasks.releaser.free_if_deleted(context, uuid)
 
     def before_build(self, message: dict[str, Any]) -> None:
         # Nova makes the request spec anew, and drops its group's rules.
@@ -78,12 +71,12 @@ class Reschedule(operation.Operation):
 
     def _fail(self, error: Exception) -> None:
         """Fail a server that Nova would leave in BUILD for ever."""
-        context, instance = self._context, self._instance
+        context, instance = self.context, self.instance
         if servers.look_up_one_in_cell(
             context, instance.uuid
         ).awaits_first_host:
-            fail = self._tasks._cleanup_when_reschedule_fails
-            args = (context, instance, error, self._spec, self._networks)
+            fail = self.tasks._cleanup_when_reschedule_fails
+            args = (context, instance, error, self.spec, self.networks)
             failures.while_handling(error, fail, *args)
 
 

@@ -52,3 +52,13 @@ MIRRORS = sa.Table(
     mysql_engine='InnoDB',
     mysql_charset='utf8',
 )
+
+
+def try_writes(conn: sa.engine.Connection) -> None:
+    """Raise if the user may not write to our tables. It changes no row."""
+    for table in METADATA.sorted_tables:
+        unchanged = {column: column for column in table.c}
+        nothing = sa.select(table).where(sa.false())
+        conn.execute(table.insert().from_select(list(table.c), nothing))
+        conn.execute(table.update().where(sa.false()).values(unchanged))
+        conn.execute(table.delete().where(sa.false()))

@@ -7,8 +7,6 @@ imported and a directory emptied between runs, which stock Nova does not do.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
-import contextlib
 import fcntl
 import itertools
 import json
@@ -50,20 +48,15 @@ class File:
             return {}
 
     def add(self, more: Totals) -> None:
-        with self._locked():
+        # lockf, since a forked worker would inherit flock's lock.
+        with self._path.with_suffix('.lock').open('a') as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             totals = self.read()
             _add(totals, more)
             # Readers take no lock, and the writer may be killed.
             draft = self._path.with_suffix('.new')
             draft.write_text(json.dumps(totals))
             draft.replace(self._path)
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        # lockf, since a forked worker would inherit flock's lock.
-        with self._path.with_suffix('.lock').open('a') as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
 
 
 def _add(totals: Totals, more: Totals) -> None:

@@ -11,7 +11,7 @@ from oslo_db import exception as db_exc
 import sqlalchemy as sa
 
 from nova_saferaces import error_messages
-from nova_saferaces.db import access
+from nova_saferaces.db import tables
 from nova_saferaces.tools.status import report
 
 _NAME = 'database'
@@ -53,7 +53,7 @@ def _covers(pattern: str, database: str) -> bool:
 
 def _try_writes(conn: Any) -> report.Row:
     try:
-        access.try_writes(conn)
+        tables.try_writes(conn)
     except db_exc.DBConnectionError:
         raise
     except (db_exc.DBError, sa.exc.DBAPIError) as error:

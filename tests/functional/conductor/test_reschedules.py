@@ -12,7 +12,7 @@ from nova.db.main import api as db
 from nova.scheduler import utils as scheduler_utils
 from oslo_db import exception as db_exc
 
-from nova_saferaces.conductor import group_policy
+from nova_saferaces.conductor import alternates
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -322,7 +322,7 @@ class GroupPolicyInACell(GroupPolicy):
     def setUp(self):
         super().setUp()
         self.stub_out(
-            f'{group_policy.__name__}.schema',
+            f'{alternates.__name__}.schema',
             types.SimpleNamespace(is_available=lambda: False),
         )
 
@@ -353,7 +353,7 @@ class GroupPolicyInACell(GroupPolicy):
         def unreachable():
             raise db_exc.DBConnectionError()
 
-        group_policy.schema.is_available = unreachable
+        alternates.schema.is_available = unreachable
         self.fail_each_first_spawn()
         server = self.boot(hints=self.make_group('anti-affinity'))
         self.assertEqual('ACTIVE', server['status'])
