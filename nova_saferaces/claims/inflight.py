@@ -207,11 +207,8 @@ def _is_in_flight(entry: claim_journal.Entry, server: servers.Server) -> bool:
     migration = server.migration
     if migration and not migration.is_open:
         return False
-    if (
-        migration
-        and migration.destination_node
-        and facts.demand.keys() & {'numa', 'pci'}
-    ):
+    has_devices = facts.demand.keys() & {'numa', 'pci'}
+    if migration and migration.destination_node and has_devices:
         return False  # The destination has set its CPUs and devices aside.
     return server.task_state in _AWAITING_DESTINATION
 

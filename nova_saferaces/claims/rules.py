@@ -73,27 +73,21 @@ def after_failed_move(
 
 def is_as_requested(server: Server, facts: claim_journal.Facts) -> bool:
     """Whether it has the host and newest migration that the request saw."""
-    return (server.epoch, server.host) == (facts.epoch, facts.source)
+    seen = (facts.epoch, facts.source)
+    return server.reachable and (server.epoch, server.host) == seen
 
 
 def may_free_destination(
     server: Server, facts: claim_journal.Facts, must_be_idle: bool
 ) -> bool:
     """Whether the move that `facts` describe has provably come to nothing."""
-    return (
-        server.reachable
-        and is_as_requested(server, facts)
-        and not (must_be_idle and (server.task_state or server.is_moving))
-    )
+    is_busy = must_be_idle and (server.task_state or server.is_moving)
+    return is_as_requested(server, facts) and not is_busy
 
 
 def may_hand_back_source(server: Server, facts: claim_journal.Facts) -> bool:
     """Unlike `may_free_destination`, for a migration known to have failed."""
-    return (
-        server.reachable
-        and is_as_requested(server, facts)
-        and not server.task_state
-    )
+    return is_as_requested(server, facts) and not server.task_state
 
 
 def is_dead_build(server: Server, entry: claim_journal.Entry) -> bool:
@@ -160,11 +154,8 @@ class Entitlement:
         spare = (0, 1) if 'PCPU' in classes else (0,)
         if memory == server.memory_mb and cpus - (server.vcpus or 0) in spare:
             return True
-        if (
-            server.nodename in self._topology.bare_metal
-            and not cpus
-            and not memory
-        ):
+        is_bare_metal = server.nodename in self._topology.bare_metal
+        if is_bare_metal and not cpus and not memory:
             return True
         size = self._read_size()
         return bool(size and (cpus, memory) == _measure({'': size.resources}))

@@ -32,7 +32,7 @@ class Allocations:
     amounts: Amounts = dataclasses.field(default_factory=dict)
     generation: int | None = None
     owner: tuple[str, str] | None = None
-    # Only `read_in_detail` fills these.
+    # Filled only when read in detail.
     changed_at: datetime.datetime | None = None
     consumer_type: str | None = None
 
@@ -60,32 +60,26 @@ def as_request(amounts: Amounts) -> dict[str, Any]:
     }
 
 
-def read(context: RequestContext, consumer: str) -> Allocations:
-    return _parse(placement.Client().read(context, f'/allocations/{consumer}'))
-
-
-def read_in_detail(context: RequestContext, consumer: str) -> Allocations:
+def read(
+    context: RequestContext, consumer: str, in_detail: bool = False
+) -> Allocations:
     url = f'/allocations/{consumer}'
-    response = placement.Client().ask(context, url, _WITH_TYPES)
+    version = _WITH_TYPES if in_detail else report.CONSUMER_GENERATION_VERSION
+    response = placement.Client().ask(context, url, version)
     body = placement.json_of(response, url)
     if not body['allocations']:
         return Allocations()
-    stamp = email.utils.parsedate_to_datetime(
-        response.headers['Last-Modified']
-    )
+    owner = body['project_id'], body['user_id']
+    held = Allocations(amounts_of(body), body['consumer_generation'], owner)
+    if not in_detail:
+        return held
+    at = email.utils.parsedate_to_datetime(response.headers['Last-Modified'])
     kind = body['consumer_type']
     return dataclasses.replace(
-        _parse(body),
-        changed_at=stamp.replace(tzinfo=None),
+        held,
+        changed_at=at.replace(tzinfo=None),
         consumer_type=None if kind == 'unknown' else kind,
     )
-
-
-def _parse(body: placement.Json) -> Allocations:
-    if not body['allocations']:
-        return Allocations()
-    owner = body['project_id'], body['user_id']
-    return Allocations(amounts_of(body), body['consumer_generation'], owner)
 
 
 def set_type(

@@ -26,6 +26,7 @@ T = TypeVar('T')
 
 CELL0 = cell_mapping.CellMapping.CELL0_UUID
 NODES = models.ComputeNode.__table__
+_IS_LIVE = NODES.c.deleted == 0
 
 #: Shorter than Nova's minute, which a request spends on a hung cell anyway.
 TIMEOUT = 15
@@ -48,28 +49,11 @@ class Node(NamedTuple):
         return f'{self.host} ({self.name})'
 
 
-_NODES = sa.select(
-    NODES.c.uuid,
-    NODES.c.host,
-    NODES.c.hypervisor_hostname,
-    NODES.c.deleted,
-    NODES.c.hypervisor_type,
-)
-
-
 def nodes(
-    context: RequestContext,
-    *conditions: sa.ColumnElement[bool],
-    with_deleted: bool = False,
+    context: RequestContext, condition: sa.ColumnElement[bool]
 ) -> list[Node]:
-    """The compute nodes of the cell that `context` points at."""
-    query = _NODES if with_deleted else _NODES.where(NODES.c.deleted == 0)
-    return [
-        Node(uuid, host or '', name, bool(deleted), hypervisor == 'ironic')
-        for uuid, host, name, deleted, hypervisor in rows(
-            context, query.where(*conditions)
-        )
-    ]
+    """The matching live nodes of the cell that `context` points at."""
+    return in_cell(context, lambda conn: _nodes(conn, _IS_LIVE, condition))
 
 
 def find_nodes(
@@ -77,9 +61,23 @@ def find_nodes(
     condition: sa.ColumnElement[bool],
     cell_uuids: Collection[str] | None = None,
 ) -> dict[str, list[Node]]:
-    """The matching live nodes of each cell that answers."""
-    mappings = _choose(objects.CellMappingList.get_all(context), cell_uuids)
-    return scatter(context, mappings, lambda cell: nodes(cell, condition))
+    """As `nodes`, for each cell that answers."""
+    return ask_cells(
+        context, lambda _, conn: _nodes(conn, _IS_LIVE, condition), cell_uuids
+    )
+
+
+def _nodes(conn: sa.Connection, *where: sa.ColumnElement[bool]) -> list[Node]:
+    c = NODES.c
+    query = sa.select(
+        c.uuid, c.host, c.hypervisor_hostname, c.deleted, c.hypervisor_type
+    )
+    return [
+        Node(uuid, host or '', name, bool(deleted), kind == 'ironic')
+        for uuid, host, name, deleted, kind in conn.execute(
+            query.where(*where)
+        )
+    ]
 
 
 def in_cell(context: RequestContext, read: Callable[[sa.Connection], T]) -> T:
@@ -106,11 +104,17 @@ def ask_cells(
     """
     if among is None:
         among = objects.CellMappingList.get_all(context)
+    mappings = [
+        cell
+        for cell in among
+        if (cell0 or not cell.is_cell0())
+        and (cell_uuids is None or cell.uuid in cell_uuids)
+    ]
 
     def work(cell: RequestContext) -> T:
         return in_cell(cell, lambda conn: read(cell.cell_uuid, conn))
 
-    return scatter(context, _choose(among, cell_uuids, cell0), work)
+    return scatter(context, mappings, work)
 
 
 def scatter(
@@ -191,7 +195,10 @@ class AllCells:
 
     def nodes(self, with_deleted: bool = False) -> dict[str, Node]:
         """By UUID. A live node hides a deleted one of the same UUID."""
-        answers = self.ask(lambda c: nodes(c, with_deleted=with_deleted))
+        where = () if with_deleted else (_IS_LIVE,)
+        answers = self.ask(
+            lambda cell: in_cell(cell, lambda c: _nodes(c, *where))
+        )
         found: dict[str, Node] = {}
         for node in (node for some in answers.values() for node in some):
             if not node.is_deleted or node.uuid not in found:
@@ -252,16 +259,3 @@ def _watching(
     overdue = time.monotonic() - TIMEOUT
     hung = {cell for cell, began in reads.copy().values() if began < overdue}
     return hung, watched
-
-
-def _choose(
-    mappings: Iterable[objects.CellMapping],
-    cell_uuids: Collection[str] | None,
-    cell0: bool = False,
-) -> list[objects.CellMapping]:
-    return [
-        cell
-        for cell in mappings
-        if (cell0 or not cell.is_cell0())
-        and (cell_uuids is None or cell.uuid in cell_uuids)
-    ]

@@ -74,7 +74,9 @@ class ServerAudit:
         if not _can_be_judged(cloud, case):
             return False
         # With no flavor to go by, whatever needs one is a suspect.
-        found = verdicts.judge(case, cloud.topology, lambda record: None)
+        found = verdicts.Judge(
+            case, cloud.topology, lambda record: None
+        ).verdict()
         if found and not cloud.is_recent(case.record.changed_at):
             return True
         self.left_alone += bool(found or case.record.is_busy)
@@ -85,7 +87,9 @@ class ServerAudit:
         steady = [c for c in read_again(cloud, suspects) if is_old(cloud, c)]
         self.left_alone += len(suspects) - len(steady)
         for case in steady:
-            found = verdicts.judge(case, cloud.topology, cloud.size_of)
+            found = verdicts.Judge(
+                case, cloud.topology, cloud.size_of
+            ).verdict()
             if found and _can_be_judged(cloud, case):
                 self.findings.append(found)
             cloud.pace.step()
@@ -98,7 +102,7 @@ def read_again(cloud: Cloud, cases: Sequence[Case]) -> list[Case]:
     time, and the generations void a write if anything has claimed since.
     """
     consumers = [consumer for case in cases for consumer in _consumers(case)]
-    read = functools.partial(allocations.read_in_detail, cloud.context)
+    read = functools.partial(allocations.read, cloud.context, in_detail=True)
     now = dict(cloud.pace.map('Reading again', read, consumers))
     records = cloud.records.read([case.record.uuid for case in cases])
     fresh = [

@@ -13,14 +13,18 @@ import datetime
 import sqlalchemy as sa
 
 from nova_saferaces.cloud import servers
+from nova_saferaces.cloud.cells import CELL0
 from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.cloud.servers import BUILD_REQUESTS
 from nova_saferaces.cloud.servers import INSTANCES
-from nova_saferaces.cloud.servers import MAPPINGS
 from nova_saferaces.cloud.servers import MIGRATIONS
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.db import engine
 
+_BUILD_REQUESTS = sa.select(
+    BUILD_REQUESTS.c.instance_uuid, servers.last_change(BUILD_REQUESTS)
+).where(BUILD_REQUESTS.c.instance_uuid.in_(engine.many('uuids')))
+_MAPPINGS = servers.MAPPED.add_columns(servers.last_change(servers.MAPPINGS))
 _ARCHIVES = [
     sa.table(f'shadow_{name}', sa.column('uuid'))
     for name in ('instances', 'migrations')
@@ -122,8 +126,7 @@ class Records:
         found = {uuid: Record(uuid) for uuid in uuids}
         for chunk in engine.chunks(found):
             # In the order in which a build makes them, so none is missed.
-            self._add_build_requests(found, chunk)
-            self._add_mappings(found, chunk)
+            self._add_api_rows(found, chunk)
             self._add_servers(found, chunk)
             if with_archives:
                 self._add_archives(found, chunk)
@@ -137,55 +140,37 @@ class Records:
     def read_one(self, uuid: str) -> Record:
         return self.read([uuid])[uuid]
 
-    def _add_build_requests(
+    def _add_api_rows(
         self, found: dict[str, Record], chunk: list[str]
     ) -> None:
-        columns = BUILD_REQUESTS.c
-        query = sa.select(
-            columns.instance_uuid, servers.last_change(BUILD_REQUESTS)
-        )
-        for uuid, changed_at in engine.rows(
-            query.where(columns.instance_uuid.in_(chunk))
-        ):
+        for uuid, changed_at in engine.rows(_BUILD_REQUESTS, uuids=chunk):
             found[uuid].has_build_request = True
             found[uuid].touch(changed_at)
-
-    def _add_mappings(
-        self, found: dict[str, Record], chunk: list[str]
-    ) -> None:
-        query = servers.MAPPED.add_columns(servers.last_change(MAPPINGS))
-        for uuid, is_queued, cell, changed_at in engine.rows(
-            query, uuids=chunk
-        ):
+        for uuid, is_queued, cell, at in engine.rows(_MAPPINGS, uuids=chunk):
             record = found[uuid]
             record.has_mapping = True
             record.cell = cell
             record.delete_was_asked = bool(is_queued)
-            record.touch(changed_at)
+            record.touch(at)
 
     def _add_servers(self, found: dict[str, Record], chunk: list[str]) -> None:
         answers = self._cells.ask(lambda c: servers.read_in_detail(c, chunk))
         for uuid in chunk:
             record = found[uuid]
-            ranked = sorted(
-                (each[uuid] for each in answers.values() if uuid in each),
-                key=lambda s: (
-                    s.deleted,
-                    s.cell_uuid != record.cell,
-                    s.cell_uuid,
-                ),
-            )
-            if not ranked:
+            copies = [each[uuid] for each in answers.values() if uuid in each]
+            if not copies:
                 continue
-            for server in ranked:
+            for server in copies:
                 times = (each.changed_at for each in server.migrations)
                 record.touch(server.changed_at, server.deleted_at, *times)
-            record.server = ranked[0]
-            home = record.cell or record.server.cell_uuid
+            mapped = record.cell
+            record.server = min(
+                copies,
+                key=lambda s: (s.deleted, s.cell_uuid != mapped, s.cell_uuid),
+            )
+            homes = (mapped or record.server.cell_uuid, CELL0)
             record.has_twin = any(
-                server.cell_uuid != home
-                and not (server.deleted or server.is_buried)
-                for server in ranked
+                not (s.deleted or s.cell_uuid in homes) for s in copies
             )
 
     def _add_archives(

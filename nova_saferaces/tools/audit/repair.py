@@ -77,7 +77,9 @@ class Repair:
             case = self._read_again(case)
             if not cases.is_old(cloud, case):
                 raise errors.ConcurrentChange()
-        now = verdicts.judge(case, cloud.topology, cloud.size_of, is_named)
+        now = verdicts.Judge(
+            case, cloud.topology, cloud.size_of, is_named
+        ).verdict()
         done = []
         if now and now.kind in _STUCK and is_named:
             if not self._log:
@@ -87,7 +89,7 @@ class Repair:
             record = cloud.records.read_one(finding.subject)
             case = self._read_again(case._replace(record=record))
             # That it is over says nothing of where its guest is.
-            now = verdicts.judge(case, cloud.topology, cloud.size_of)
+            now = verdicts.Judge(case, cloud.topology, cloud.size_of).verdict()
         if not now:
             if done:
                 return outcomes.DONE, done[0]

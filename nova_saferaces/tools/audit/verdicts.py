@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+import dataclasses
 from typing import NamedTuple
 
 from nova_saferaces.claims import rules
@@ -37,27 +38,17 @@ class Case(NamedTuple):
     mended: Mapping[str, Amounts] = {}
 
 
-def judge(
-    case: Case,
-    topology: Topology,
-    size_of: Callable[[Record], Size | None],
-    is_named: bool = False,
-) -> Finding | None:
-    """What is wrong with a case that has not changed for the grace period.
+class Judge:
+    """Judges a case that has not changed for the grace period."""
 
-    `is_named` means that the operator vouches for what cannot be proved.
-    """
-    return _Judge(case, topology, size_of, is_named).verdict()
-
-
-class _Judge:
     def __init__(
         self,
         case: Case,
         topology: Topology,
         size_of: Callable[[Record], Size | None],
-        is_named: bool,
+        is_named: bool = False,
     ) -> None:
+        """`is_named`: the operator vouches for what cannot be proved."""
         self._case = case
         self._record = case.record
         self._uuid = case.record.uuid
@@ -136,16 +127,9 @@ class _Judge:
         )
 
     def _of_gone(self) -> Finding | None:
-        record = self._record
-        nothing: dict[str, Amounts] = {
-            consumer: {} for consumer in self._case.consumers
-        }
-        topology = self._topology
-        held = [
-            item
-            for each in self._case.consumers.values()
-            for item in each.amounts.items()
-        ]
+        record, topology = self._record, self._topology
+        amounts = (self._held, *self._sources.values())
+        held = [item for each in amounts for item in each.items()]
         is_proved = all(rules.is_of_this_nova(topology, *e) for e in held)
         if record.has_mapping and not (record.cell or record.server):
             kind = findings.UNBUILT
@@ -159,7 +143,7 @@ class _Judge:
         else:
             return None  # Another service's consumer, on its own providers.
         if is_proved or self._is_named:
-            return self._mend(kind, problem, nothing)
+            return self._mend(kind, problem, {})
         return self._report(
             kind,
             problem,
@@ -183,7 +167,7 @@ class _Judge:
                 'If its guest runs on that host, restore the host in its '
                 'record; otherwise reset it to ERROR and run repair',
             )
-        return self._mend(kind, problem, self._with_sources_freed(keep))
+        return self._mend(kind, problem, keep)
 
     def _of_placed(self, server: Server) -> Finding | None:
         node = server.node_uuid or self._topology.bare_metal.get(
@@ -229,7 +213,7 @@ class _Judge:
                 'unshelve it, or use "openstack resource provider allocation '
                 'set"',
             )
-        return self._mend(kind, problem, self._with_sources_freed(right))
+        return self._mend(kind, problem, right)
 
     def _name_the_fault(
         self, due: rules.Entitlement, own: Amounts, has_stray: bool
@@ -252,40 +236,23 @@ class _Judge:
             return findings.DOUBLED, 'The server holds its flavor twice'
         return findings.WRONG_SIZE, 'The server does not hold its own flavor'
 
-    def _with_sources_freed(self, right: Amounts) -> dict[str, Amounts]:
-        return {self._uuid: right, **{move: {} for move in self._sources}}
-
-    def _mend(
-        self, kind: str, problem: str, right: Mapping[str, Amounts]
-    ) -> Finding:
-        now = {self._uuid: self._held, **self._sources}
-        mended = {
-            c: held for c, held in right.items() if held != now.get(c, {})
-        }
-        return Finding(
-            kind,
-            self._uuid,
-            problem,
-            self._evidence(),
-            wording.remedy(self._uuid, self._topology, mended),
+    def _mend(self, kind: str, problem: str, right: Amounts) -> Finding:
+        """The server is to hold `right`, and its migrations nothing."""
+        mended = {self._uuid: right} if right != self._held else {}
+        mended.update({migration: {} for migration in self._sources})
+        remedy = wording.remedy(self._uuid, self._topology, mended)
+        return dataclasses.replace(
+            self._report(kind, problem, remedy),
             repairable=True,
             basis=self._case._replace(mended=mended),
         )
 
     def _report(self, kind: str, problem: str, remedy: str) -> Finding:
-        return Finding(
-            kind,
-            self._uuid,
-            problem,
-            self._evidence(),
-            remedy,
-            basis=self._case._replace(mended={}),
-        )
-
-    def _evidence(self) -> str:
-        return wording.evidence(
+        evidence = wording.evidence(
             self._record, self._topology, self._held, self._sources
         )
+        case = self._case._replace(mended={})
+        return Finding(kind, self._uuid, problem, evidence, remedy, basis=case)
 
 
 def _awaits_confirmation(server: Server) -> bool:

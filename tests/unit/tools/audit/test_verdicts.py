@@ -55,11 +55,11 @@ def judge(held, by_migrations=None, is_plain=True, record=None, **fields):
         'server', server=dataclasses.replace(SERVER, **fields)
     )
     held_by = {'server': held, **(by_migrations or {})}
-    found = verdicts.judge(
+    found = verdicts.Judge(
         verdicts.Case(record, {c: Allocations(a) for c, a in held_by.items()}),
         TOPOLOGY,
         lambda _: Size({**SMALL, **DISK}, is_plain),
-    )
+    ).verdict()
     return found and (found.kind, found.basis.mended)
 
 
