@@ -1,100 +1,139 @@
-"""Picks hosts from a snapshot with Nova's filters and weighers."""
+"""Picks each server's host and alternates from a draft. Reads nothing."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
+import dataclasses
 import time
-from typing import Any
+from typing import NamedTuple
 import uuid
+
+from nova import objects
+from nova.scheduler.host_manager import HostState
 
 from nova_saferaces import errors
 from nova_saferaces.claims import demand
 from nova_saferaces.claims.request import field
-from nova_saferaces.scheduler import alternates
-from nova_saferaces.scheduler import snapshot
-from nova_saferaces.scheduler.fastpath import filtering
-from nova_saferaces.scheduler.fastpath import weighing
+from nova_saferaces.cloud import allocations
+from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler.candidates import offers
+from nova_saferaces.scheduler.hosts import ranker as plain_ranker
+from nova_saferaces.scheduler.hosts.copies import Draft
 
 
-@weighing.in_rounds()
+class Option(NamedTuple):
+    host: HostState
+    candidate: offers.AllocationRequest
+
+
+@dataclasses.dataclass
+class Choice:
+    instance_uuid: str
+    #: The host to claim, then the alternates.
+    options: list[Option]
+    #: What the server takes from that host's state.
+    demand: dict[str, object]
+
+
 def choose(
-    manager: Any,
-    draft: snapshot.Draft,
+    ranker: interfaces.Ranker,
+    draft: Draft,
+    hosts: list[HostState],
     instance_uuids: Sequence[str],
-    alternate_count: int,
-) -> list[alternates.Choice]:
-    """Changes only `draft`. Raises NoHosts unless every server fits."""
-    spec, hosts = draft.spec, draft.hosts
-    choices = []
+    alternate_count: int = 0,
+    spreads_alternates: bool = True,
+) -> list[Choice]:
+    """Raises NoHostFits unless every server fits on the working copies."""
+    spec, choices = draft.spec, []
     for index, instance_uuid in enumerate(instance_uuids):
-        hosts = _rank(manager, spec, hosts, index, instance_uuid)
-        host, candidate = _first_with_room(hosts, draft)
-        if host is None:
+        _set_server(spec, instance_uuid)
+        hosts = ranker.rank(spec, hosts, index)
+        option = _first_with_room(hosts, draft.room)
+        if not option:
             raise errors.NoHostFits(
-                f'{_cause(hosts, draft)}, at server {index + 1} of '
+                f'{_why_none_fits(hosts, draft)}, at server {index + 1} of '
                 f'{len(instance_uuids)}'
             )
+        host, candidate = option
         takes = demand.of(spec, candidate, host.limits.get('numa_topology'))
-        choices.append(
-            alternates.Choice(instance_uuid, [(host, candidate)], takes)
-        )
-        draft.room.take(
-            {p: a['resources'] for p, a in candidate['allocations'].items()}
-        )
+        choices.append(Choice(instance_uuid, [option], takes))
+        draft.room.take(allocations.amounts_of(candidate))
         for group in field(spec, 'requested_resources') or ():
             group.provider_uuids = candidate['mappings'][group.requester_id]
-        manager._consume_selected_host(host, spec, instance_uuid=instance_uuid)
-        if spec.instance_group:
-            _tell_other_nodes(hosts, host, instance_uuid)
-        time.sleep(0)  # Under eventlet, lets leases be renewed.
-
+        ranker.consume(spec, host, hosts)
+        time.sleep(0)  # Under eventlet, this lets leases be renewed.
     if alternate_count and len(choices) > 1:
-        # Ranked for a stranger: anti-affinity passes a server's own host.
-        hosts = _rank(manager, spec, hosts, len(choices), str(uuid.uuid4()))
-        _speak_for(spec, instance_uuids[-1])
-    alternates.deal(choices, hosts, draft.room, alternate_count)
+        # Under a new UUID, since anti-affinity passes a server's own host.
+        _set_server(spec, str(uuid.uuid4()))
+        hosts = ranker.rank(spec, hosts, len(choices))
+        _set_server(spec, instance_uuids[-1])
+    _add_alternates(
+        choices, hosts, draft.room, alternate_count, spreads_alternates
+    )
     return choices
 
 
-def _rank(
-    manager: Any, spec: Any, hosts: list[Any], index: int, instance_uuid: str
-) -> list[Any]:
-    _speak_for(spec, instance_uuid)
-    filtering.take_culprit()
-    return list(manager._get_sorted_hosts(spec, hosts, index))
-
-
-def _tell_other_nodes(
-    hosts: Sequence[Any], chosen: Any, instance_uuid: str
+def _add_alternates(
+    choices: Sequence[Choice],
+    ranked: Sequence[HostState],
+    room: offers.Room,
+    count: int,
+    spreads: bool,
 ) -> None:
-    """Group policies count by host. In Nova its nodes share their list."""
-    for node in hosts:
-        if node.host == chosen.host and node is not chosen:
-            node.instances[instance_uuid] = chosen.instances[instance_uuid]
-            node._passed = node._weights = None
+    """Give each choice up to `count` alternates in its own cell.
+
+    Spread, they differ between servers, so failed builds do not meet again.
+    """
+    chosen = [choice.options[0].host for choice in choices]
+    excluded = set() if spreads else {host.uuid for host in chosen}
+    by_cell: dict[str, collections.deque[Option]] = {
+        host.cell_uuid: collections.deque() for host in chosen
+    }
+    cells_in_need = set(by_cell)
+    for host in ranked:
+        if host.cell_uuid in cells_in_need and host.uuid not in excluded:
+            options = by_cell[host.cell_uuid]
+            if candidate := room.first_fit(host.allocation_candidates):
+                options.append(Option(host, candidate))
+            if len(options) == len(choices) * (count + 1):
+                cells_in_need.remove(host.cell_uuid)
+        if not cells_in_need:
+            break
+    # Every server gets its first alternate before any gets a second.
+    for _ in range(count):
+        for choice, host in zip(choices, chosen):
+            options = by_cell[host.cell_uuid]
+            has = {option.host.uuid for option in choice.options}
+            option = next((o for o in options if o.host.uuid not in has), None)
+            if option:
+                choice.options.append(option)
+                if spreads:
+                    options.remove(option)
+                    options.append(option)
 
 
-def _speak_for(spec: Any, instance_uuid: str) -> None:
+def _set_server(spec: objects.RequestSpec, instance_uuid: str) -> None:
     spec.instance_uuid = instance_uuid
     spec.obj_reset_changes(['instance_uuid'])
 
 
 def _first_with_room(
-    hosts: Sequence[Any], draft: snapshot.Draft
-) -> tuple[Any, Any]:
+    hosts: Sequence[HostState], room: offers.Room
+) -> Option | None:
     for host in hosts:
-        candidate = draft.room.first_fit(host.allocation_candidates)
-        if candidate:
-            return host, candidate
-    return None, None
+        if candidate := room.first_fit(host.allocation_candidates):
+            return Option(host, candidate)
+    return None
 
 
-def _cause(ranked: Sequence[Any], draft: snapshot.Draft) -> str:
+def _why_none_fits(ranked: Sequence[HostState], draft: Draft) -> str:
     if ranked:
         return f'none of the {len(ranked)} hosts that pass has room'
-    if not draft.hosts:
+    if not draft.offered:
         return "none of placement's candidates is a usable host with room"
-    culprit = (
-        filtering.take_culprit() or 'the forced, requested or ignored hosts'
+    remover = plain_ranker.emptying_filter()
+    return (
+        f'{remover or "the forced, requested or ignored hosts"} removed the '
+        f'last of {len(draft.offered)} hosts'
     )
-    return f'{culprit} removed the last of {len(draft.hosts)} hosts'

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from nova import objects
+from nova.context import RequestContext
+from oslo_config import cfg
+from nova_saferaces.scheduler import memory
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +30,8 @@ from nova_saferaces.scheduler import resend_server
 if TYPE_CHECKING:
     from nova.service import Service
 
+CONF = cfg.CONF
+
 
 class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
     def __init__(
@@ -41,24 +47,26 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         module = types.SimpleNamespace(HostManager=host_manager_class)
         with patches.replaced('nova.scheduler.manager:host_manager', module):
             super().__init__(*args, **kwargs)
-        self._driver = driver_class(self)
-        self._sweeper = sweep.Sweeper(conf.Switches.read())
+        switches = self.host_manager.switches
+        # With no driver, Nova's own code chooses and claims.
+        self._driver = driver_class(self) if switches.idempotent_claims else None
+        self._sweeper = sweep.Sweeper(switches)
         self._audit_if_due = audit
         self._topic: resend_server.Topic | None = None
 
     @messaging.expected_exceptions(exception.NoValidHost)
     def select_destinations(
         self,
-        context: Any,
-        request_spec: Any = None,
-        filter_properties: Any = None,
-        spec_obj: Any = manager.SchedulerManager._sentinel,
-        instance_uuids: Any = None,
+        context: RequestContext,
+        request_spec: object = None,
+        filter_properties: object = None,
+        spec_obj: objects.RequestSpec = manager.SchedulerManager._sentinel,
+        instance_uuids: list[str] | None = None,
         return_objects: bool = False,
         return_alternates: bool = False,
-    ) -> Any:
+    ) -> object:
         if (
-            not conf.is_on('idempotent_claims')
+            not self._driver
             # These claim nothing.
             or not instance_uuids
             or spec_obj is self._sentinel
@@ -83,7 +91,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
             return answer
         return jsonutils.to_primitive([hosts[0].to_dict() for hosts in answer])
 
-    def _notify(self, context: Any, spec: Any, phase: str) -> None:
+    def _notify(self, context: RequestContext, spec: objects.RequestSpec, phase: str) -> None:
         """Send Nova's notifications for the start or end of scheduling."""
         self.notifier.info(
             context,
@@ -98,6 +106,8 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
 
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
+        if CONF.saferaces.tune_memory:
+            memory.collect_less_often()
         self.host_manager.start()
         service_registry.answer_pings(self)
         metrics.start('scheduler')
@@ -105,7 +115,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
 
     def post_start_hook(self) -> None:
         super().post_start_hook()
-        if conf.is_on('idempotent_claims'):
+        if self._driver:
             self._topic = resend_server.Topic(self)
 
     def graceful_shutdown(self, *args: Any, **kwargs: Any) -> None:
@@ -120,16 +130,16 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
                 self._topic.wait()
 
     @periodic_task.periodic_task(spacing=60)
-    def _announce_topic(self, context: Any) -> None:
+    def _announce_topic(self, context: RequestContext) -> None:
         if self._topic:
             self._topic.announce()
 
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
-    def _sweep(self, context: Any) -> None:
+    def _sweep(self, context: RequestContext) -> None:
         self._sweeper.run_if_due(context)
 
     @periodic_task.periodic_task(spacing=60)
-    def _audit(self, context: Any) -> None:
+    def _audit(self, context: RequestContext) -> None:
         self._audit_if_due(context)
 
 

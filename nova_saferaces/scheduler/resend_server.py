@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from nova.context import RequestContext
+from nova.scheduler.manager import SchedulerManager
 import threading
 import time
 from typing import Any
@@ -21,7 +23,7 @@ _DRAIN = 1.0
 
 
 class _Selections:
-    def __init__(self, manager: Any) -> None:
+    def __init__(self, manager: SchedulerManager) -> None:
         self.target = manager.target
         self.select_destinations = manager.select_destinations
 
@@ -33,14 +35,14 @@ class _Ping:
         self.is_serving = True
         self.last_answered = -_DRAIN
 
-    def ping(self, context: Any) -> bool:
+    def ping(self, context: RequestContext) -> bool:
         if self.is_serving:
             self.last_answered = time.monotonic()
         return self.is_serving
 
 
 class Topic:
-    def __init__(self, manager: Any) -> None:
+    def __init__(self, manager: SchedulerManager) -> None:
         self._ping = _Ping()
         self._announcement = resend_topic.Announcement()
         self._server = rpc.get_server(

@@ -1,11 +1,12 @@
-"""Lines up one scheduler's requests, which would all pick the same host.
+"""Lines up one scheduler's requests, which would all choose the same host.
 
-Only speed depends on it: the journal catches every collision, and whoever has
-waited too long goes ahead.
+The journal would catch each collision, but all except one request would have
+to choose again. Whoever has waited too long goes ahead.
 """
 
 from __future__ import annotations
 
+from oslo_config import cfg
 from collections.abc import Iterator
 import contextlib
 import fcntl
@@ -16,11 +17,52 @@ import time
 from typing import Any
 import weakref
 
+CONF = cfg.CONF
+
+# A request for more servers would keep the turn too long, and would lose
+# nearly every round if it gave way.
+_MOST_SERVERS = 10
+# A site's own filter may wait for I/O, which Nova does for many requests at
+# once. With one, this is all the time spent on turns and on giving way.
+_SITE_CODE_PATIENCE = 1
 _WAIT = 0.5
 _POLL = 0.002
 # Bytes of the file. Whoever is next holds the first while it waits for the
 # second, so that a busy worker cannot keep the turn to itself.
 _NEXT, _NOW = 0, 1
+
+
+class Turns:
+    """Make it before the workers fork."""
+
+    def __init__(self, runs_site_code: bool) -> None:
+        self._runs_site_code = runs_site_code
+        self._threads = AmongThreads()
+        self._workers = AmongWorkers()
+
+    @property
+    def is_free(self) -> bool:
+        return not self._threads.is_taken
+
+    @contextlib.contextmanager
+    def turn(self, server_count: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Choosing is CPU-bound, so a worker loses nothing by this.
+            if server_count <= _MOST_SERVERS:
+                # Any longer, and the heartbeats read would look like deaths.
+                wait = max(1, (CONF.service_down_time - CONF.report_interval) / 2)
+                if self._runs_site_code:
+                    wait = _SITE_CODE_PATIENCE
+                stack.enter_context(self._threads.turn(wait))
+            # Other workers could use other cores, so they wait only briefly.
+            if server_count == 1 and not self._runs_site_code:
+                stack.enter_context(self._workers.turn())
+            yield
+
+    def may_repeat(self, server_count: int, seconds_spent: float) -> bool:
+        """Whether choosing again is cheap enough, just for a better spread."""
+        is_slow = self._runs_site_code and seconds_spent > _SITE_CODE_PATIENCE
+        return server_count <= _MOST_SERVERS and not is_slow
 
 
 class AmongThreads:
@@ -54,7 +96,7 @@ class AmongThreads:
 
 
 class AmongWorkers:
-    """Make it before the workers fork. For one thread of each at a time."""
+    """For one thread of each worker at a time."""
 
     def __init__(self) -> None:
         self._file: Any = None

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from nova import objects
+from nova.context import RequestContext
+from typing import TypedDict
+from nova.scheduler.host_manager import HostManager
 import collections
 from collections.abc import Collection, Iterable, Sequence
 import time
@@ -21,16 +25,32 @@ CONF = cfg.CONF
 _QUERY_PATIENCE = 4
 
 
+class AllocationRequest(TypedDict):
+    """One candidate, as placement gives it."""
+
+    #: {provider: {'resources': {class: amount}}}
+    allocations: dict[str, dict[str, dict[str, int]]]
+    #: The providers that serve each request group.
+    mappings: dict[str, list[str]]
+
+
+class ProviderSummary(TypedDict):
+    #: {class: {'capacity': amount, 'used': amount}}
+    resources: dict[str, dict[str, int]]
+    traits: list[str]
+    root_provider_uuid: str
+
+
 def queries_for(
-    context: Any, spec: Any, host_manager: Any, limit: int | None
-) -> list[Any]:
+    context: RequestContext, spec: objects.RequestSpec, host_manager: HostManager, limit: int | None
+) -> list[utils.ResourceRequest]:
     """Apply Nova's request filters to `spec` and build its queries."""
     try:
         request_filter.process_reqspec(context, spec)
     except exception.RequestFilterFailed as error:
         raise errors.RequestRefused(error.message, error.message) from None
 
-    def build(with_pcpu: bool) -> Any:
+    def build(with_pcpu: bool) -> utils.ResourceRequest:
         query = utils.resources_from_request_spec(
             context, spec, host_manager, enable_pinning_translate=with_pcpu
         )
@@ -51,8 +71,8 @@ class Candidates:
 
     def __init__(
         self,
-        context: Any,
-        queries: Sequence[Any],
+        context: RequestContext,
+        queries: Sequence[utils.ResourceRequest],
         accounted: Collection[tuple[str, str]],
     ) -> None:
         self.queries = queries
@@ -62,8 +82,8 @@ class Candidates:
         #: Journal entries that were over or in placement before it was asked.
         self.accounted = accounted
         self.version: str | None = None
-        self.summaries: dict[str, Any] = {}
-        self.by_provider: dict[str, list[Any]] = collections.defaultdict(list)
+        self.summaries: dict[str, ProviderSummary] = {}
+        self.by_provider: dict[str, list[AllocationRequest]] = collections.defaultdict(list)
         #: The limit that cut the answer short, if one did.
         self.cut_at: int | None = None
         self._count = 0
@@ -125,15 +145,15 @@ class Room:
     def is_untouched(self, provider: str) -> bool:
         return provider not in self._taken
 
-    def first_fit(self, candidates: Iterable[Any]) -> Any:
+    def first_fit(self, candidates: Iterable[AllocationRequest]) -> AllocationRequest | None:
         return next(filter(self._fits, candidates), None)
 
-    def sample(self, candidates: Iterable[Any], count: int) -> list[Any]:
+    def sample(self, candidates: Iterable[AllocationRequest], count: int) -> list[AllocationRequest]:
         """Up to `count` that fit, from all over the list."""
         fitting = list(filter(self._fits, candidates))
         return fitting[:: max(1, len(fitting) // count)][:count]
 
-    def _fits(self, candidate: Any) -> bool:
+    def _fits(self, candidate: AllocationRequest) -> bool:
         for provider, allocation in candidate['allocations'].items():
             taken = self._taken.get(provider)
             if taken is None:

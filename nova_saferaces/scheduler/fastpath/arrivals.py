@@ -1,7 +1,7 @@
 """Holds a candidate query back while a burst is still arriving.
 
-Only speed depends on it: a request that began before the query was sent
-need not ask placement again about the hosts that it chooses.
+A request that began before the query was sent need not ask placement again
+about the hosts that it chooses.
 """
 
 from __future__ import annotations

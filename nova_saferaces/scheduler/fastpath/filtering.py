@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Hashable
+from nova import objects
+from nova.scheduler.filters import BaseHostFilter
+from nova_saferaces.scheduler.hosts import ranker
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 from collections.abc import Iterable, Iterator, Sequence, Set
 import copy
 import functools
@@ -9,67 +15,54 @@ import itertools
 import threading
 from typing import Any
 
-from nova.scheduler import filters
 from nova.scheduler import utils
 
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler.fastpath import purity
 
-_last = threading.local()
+# Nova's handler logs here how many hosts each filter leaves.
+_NOVAS_LOG = logging.getLogger('nova.filters')
 
 
-def take_culprit() -> str | None:
-    """The filter that last left this thread with no hosts, once."""
-    return _last.__dict__.pop('culprit', None)
-
-
-class FilterHandler(filters.HostFilterHandler):
-    shortcuts = False
-
-    def __init__(self) -> None:
-        # Nova's constructor wants the package that the filters are in.
-        self.__dict__.update(vars(filters.HostFilterHandler()))
-
+class FilterHandler(ranker.FilterHandler):
     def get_filtered_objects(
-        self, filters: Any, objs: Any, spec_obj: Any, index: int = 0
-    ) -> Any:
-        hosts = list(objs)
-        if self.shortcuts and purity.allows_shortcuts(hosts):
-            passed, removed = _filter(filters, hosts, spec_obj, index)
-            if passed:
-                return passed
-            # For Nova's usual log lines.
-            filters = list(map(_replaying, filters, removed))
-        tried: list[Any] = []
-        passed = super().get_filtered_objects(
-            _recording(filters, tried), hosts, spec_obj, index
-        )
-        if hosts and not passed:
-            _last.culprit = type(tried[-1]).__name__
+        self,
+        filters: Iterable[BaseHostFilter],
+        objs: Iterable[HostState],
+        spec_obj: objects.RequestSpec,
+        index: int = 0,
+    ) -> list[HostState] | None:
+        filters, hosts = list(filters), list(objs)
+        if not purity.are_cached(hosts):
+            return super().get_filtered_objects(filters, hosts, spec_obj, index)
+        passed, removed = _filter(filters, hosts, spec_obj, index)
+        if not passed or _NOVAS_LOG.isEnabledFor(logging.DEBUG):
+            # Only for Nova's usual log lines.
+            replays = map(_replaying, filters, removed)
+            super().get_filtered_objects(replays, hosts, spec_obj, index)
         return passed
 
 
-def _replaying(host_filter: Any, removed: Set[Any]) -> Any:
+def _replaying(
+    host_filter: BaseHostFilter, removed: Set[HostState]
+) -> BaseHostFilter:
     """A copy of a filter that repeats its verdicts without the work."""
     twin = copy.copy(host_filter)
     twin.filter_all = lambda hosts, _: [h for h in hosts if h not in removed]
     return twin
 
 
-def _recording(filters: Iterable[Any], tried: list[Any]) -> Iterator[Any]:
-    for each in filters:
-        tried.append(each)
-        yield each
-
-
 def _filter(
-    filters: Sequence[Any], hosts: list[Any], spec: Any, index: int
-) -> tuple[list[Any], list[set[Any]]]:
+    filters: Sequence[BaseHostFilter],
+    hosts: list[HostState],
+    spec: objects.RequestSpec,
+    index: int,
+) -> tuple[list[HostState], list[set[HostState]]]:
     """The hosts that pass, and those that each filter removed."""
     stamp = _what_changes_between_servers(spec)
     unknown = [host for host in hosts if host._passed != stamp]
     is_rebuild = utils.request_is_rebuild(spec)
-    removed: list[set[Any]] = []
+    removed: list[set[HostState]] = []
     for each in filters:
         removed.append(set())
         if not each.run_filter_for_index(index):
@@ -91,11 +84,13 @@ def _filter(
     return hosts, removed
 
 
-def _passes(each: Any, spec: Any, hosts: list[Any]) -> list[Any]:
+def _passes(
+    each: BaseHostFilter, spec: objects.RequestSpec, hosts: list[HostState]
+) -> list[bool]:
     return [each.host_passes(host, spec) for host in hosts]
 
 
-def _what_changes_between_servers(spec: Any) -> tuple[Any, ...]:
+def _what_changes_between_servers(spec: objects.RequestSpec) -> Hashable:
     """The parts of a request that choosing a host rewrites."""
     group = field(spec, 'instance_group')
     numa = field(spec, 'numa_topology')

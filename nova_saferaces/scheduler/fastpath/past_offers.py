@@ -1,39 +1,42 @@
-"""Guesses which providers placement will offer. Only speed depends on it."""
+"""Guesses which providers placement will offer, to read their hosts early."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+import contextlib
 import threading
-from typing import Any
+
+import cachetools
+from nova.scheduler.utils import ResourceRequest
 
 # In all the offers that a worker remembers.
 _MAX_PROVIDERS = 30000
-# What a kind of query counts for, since users can make up any number.
+# What each kind of query counts for, since users can make up any number.
 _PER_KIND = 100
 
 
 class PastOffers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: Oldest first.
-        self._offers: dict[str, frozenset[str]] = {}
+        self._offers: cachetools.LRUCache[str, frozenset[str]] = (
+            cachetools.LRUCache(_MAX_PROVIDERS, lambda o: len(o) + _PER_KIND)
+        )
 
-    def like(self, queries: Sequence[Any]) -> frozenset[str]:
+    def like(self, queries: Sequence[ResourceRequest]) -> frozenset[str]:
         """The last offer for queries that differ at most in their amounts."""
-        return self._offers.get(_kind(queries), frozenset())
-
-    def note(self, queries: Sequence[Any], providers: Iterable[str]) -> None:
         kind = _kind(queries)
         with self._lock:
-            self._offers.pop(kind, None)
+            return self._offers.get(kind, frozenset())
+
+    def note(
+        self, queries: Sequence[ResourceRequest], providers: Iterable[str]
+    ) -> None:
+        kind = _kind(queries)
+        with self._lock, contextlib.suppress(ValueError):  # Too large.
             self._offers[kind] = frozenset(providers)
-            size = sum(len(each) + _PER_KIND for each in self._offers.values())
-            while size > _MAX_PROVIDERS:
-                oldest = self._offers.pop(next(iter(self._offers)))
-                size -= len(oldest) + _PER_KIND
 
 
-def _kind(queries: Sequence[Any]) -> str:
+def _kind(queries: Sequence[ResourceRequest]) -> str:
     return '&'.join(
         parameter
         for query in queries

@@ -7,6 +7,9 @@ class enabled, Nova's own handlers do all the work.
 
 from __future__ import annotations
 
+from nova import objects
+from typing import TypeVar
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 from collections.abc import Hashable, Iterable
 import datetime
 import logging
@@ -18,36 +21,36 @@ from oslo_utils import timeutils
 
 from nova_saferaces.claims.request import field
 from nova_saferaces.compat import releases
-from nova_saferaces.scheduler.hosts import host_state
 
 CONF = cfg.CONF
 
 #: Hosts with equal keys get the same answer. None: ask for each host.
-Key = Optional[Callable[[Any], Hashable]]
+Key = Optional[Callable[[HostState], Hashable]]
+# Gives the key for a request.
+_KeyChooser = Callable[['objects.RequestSpec'], Key]
+T = TypeVar('T')
 
 _HINTS_THAT_NAME_SERVERS = ('different_host', 'same_host')
 
 
-def are_pure(plugins: Iterable[Any]) -> bool:
-    return all(
-        type(plugin).__name__ in _KEYS
-        and type(plugin).__module__.startswith('nova.scheduler.')
-        for plugin in plugins
-    )
+def unknown_plugins(plugins: Iterable[object]) -> list[str]:
+    """The names of those that are a site's own, or that a site has patched."""
+    return [
+        each.__name__
+        for each in map(type, plugins)
+        if each.__name__ not in _KEYS
+        or not each.__module__.startswith('nova.scheduler.')
+    ]
 
 
-def allows_shortcuts(hosts: Iterable[Any]) -> bool:
-    """Not when Nova is to log each step, nor for states of another class."""
-    return (
-        not logging.getLogger('nova.filters').isEnabledFor(logging.DEBUG)
-        and not logging.getLogger('nova.weights').isEnabledFor(logging.DEBUG)
-        and set(map(type, hosts)) <= {host_state.HostState}
-    )
+def are_cached(hosts: Iterable[object]) -> bool:
+    """Only the cache's states have the keys. Any caller may bring others."""
+    return set(map(type, hosts)) <= {HostState}
 
 
 def ask(
-    question: Callable[[list[Any]], list[Any]], hosts: list[Any], key: Key
-) -> list[Any]:
+    question: Callable[[list[HostState]], list[T]], hosts: list[HostState], key: Key
+) -> list[T]:
     """Each host's answer, from asking about one host for each key."""
     if key is None or len(hosts) <= 1:
         return question(hosts)
@@ -59,11 +62,11 @@ def ask(
     return list(map(answers.__getitem__, keys))
 
 
-def key_for(plugin: Any, spec: Any) -> Key:
-    return _KEYS[type(plugin).__name__](spec)
+def key_for(plugin: object, spec: objects.RequestSpec) -> Key:
+    return _KEYS.get(type(plugin).__name__, _EACH_HOST)(spec)
 
 
-def has_no_preferences(spec: Any) -> bool:
+def has_no_preferences(spec: objects.RequestSpec) -> bool:
     """Whether raw weights depend on nothing but the compute node's row."""
     destination = field(spec, 'requested_destination')
     return not (
@@ -75,7 +78,7 @@ def has_no_preferences(spec: Any) -> bool:
     )
 
 
-def weigher_options() -> Any:
+def weigher_options() -> list[object]:
     return [*CONF.filter_scheduler.values(), *CONF.metrics.values()]
 
 
@@ -83,7 +86,7 @@ def multiplier_sources() -> Key:
     """Equal for hosts on which every weigher has the same multiplier."""
     matters: dict[int, bool] = {}
 
-    def key(host: Any) -> Hashable:
+    def key(host: HostState) -> Hashable:
         for each in host.aggregates:
             if id(each) not in matters:
                 matters[id(each)] = any(
@@ -94,7 +97,7 @@ def multiplier_sources() -> Key:
     return key
 
 
-def servers_of_interest(spec: Any) -> frozenset[str] | None:
+def servers_of_interest(spec: objects.RequestSpec) -> frozenset[str] | None:
     """The only instances that they would look for; None if any matters."""
     hints = field(spec, 'scheduler_hints') or {}
     specs = field(spec.flavor, 'extra_specs') or ()
@@ -109,26 +112,26 @@ def servers_of_interest(spec: Any) -> frozenset[str] | None:
     return frozenset(members).union(*named)
 
 
-def _always(key: Key) -> Callable[[Any], Key]:
+def _always(key: Key) -> _KeyChooser:
     return lambda spec: key
 
 
-def _idle_without(reason: Callable[[Any], Any]) -> Callable[[Any], Key]:
+def _alike_unless(reason: Callable[[objects.RequestSpec], object]) -> _KeyChooser:
     return lambda spec: None if reason(spec) else _all_alike
 
 
-def _all_alike(host: Any) -> Hashable:
+def _all_alike(host: HostState) -> Hashable:
     return None
 
 
-def _asks_for_capabilities(spec: Any) -> bool:
+def _asks_for_capabilities(spec: objects.RequestSpec) -> bool:
     return any(
         ':' not in name or name.startswith(('capabilities:', 'hw:maxphysaddr'))
         for name in field(spec.flavor, 'extra_specs') or ()
     )
 
 
-def _by_heartbeat(spec: Any) -> Key:
+def _by_heartbeat(spec: objects.RequestSpec) -> Key:
     if CONF.servicegroup_driver != 'db':
         return None
     patience = datetime.timedelta(seconds=CONF.service_down_time)
@@ -136,7 +139,7 @@ def _by_heartbeat(spec: Any) -> Key:
         timeutils.utcnow().replace(tzinfo=datetime.timezone.utc) - patience
     )
 
-    def key(host: Any) -> Hashable:
+    def key(host: HostState) -> Hashable:
         seen = host._heartbeat
         # The filter warns of each host that is down, so ask about each.
         return seen if seen and seen >= lately else host.host
@@ -144,16 +147,16 @@ def _by_heartbeat(spec: Any) -> Key:
     return key
 
 
-def _has_threads(host: Any) -> Hashable:
+def _has_threads(host: HostState) -> Hashable:
     return host.numa_topology.has_threads if host.numa_topology else None
 
 
 _EACH_HOST = _always(None)
 _AGGREGATES = _always(operator.attrgetter('_aggregates_key'))
-_GROUP = _idle_without(lambda spec: field(spec, 'instance_group'))
-_HINTS = _idle_without(lambda spec: field(spec, 'scheduler_hints'))
+_GROUP = _alike_unless(lambda spec: field(spec, 'instance_group'))
+_HINTS = _alike_unless(lambda spec: field(spec, 'scheduler_hints'))
 
-_KEYS: dict[str, Callable[[Any], Key]] = {
+_KEYS: dict[str, _KeyChooser] = {
     'AggregateImagePropertiesIsolation': _AGGREGATES,
     'AggregateInstanceExtraSpecsFilter': _AGGREGATES,
     'AggregateIoOpsFilter': _EACH_HOST,
@@ -161,7 +164,7 @@ _KEYS: dict[str, Callable[[Any], Key]] = {
     'AggregateNumInstancesFilter': _EACH_HOST,
     'AggregateTypeAffinityFilter': _AGGREGATES,
     'AllHostsFilter': _EACH_HOST,
-    'ComputeCapabilitiesFilter': _idle_without(_asks_for_capabilities),
+    'ComputeCapabilitiesFilter': _alike_unless(_asks_for_capabilities),
     'ComputeFilter': _by_heartbeat,
     'DifferentHostFilter': _HINTS,
     'ImagePropertiesFilter': _always(operator.attrgetter('_platform')),
@@ -183,7 +186,7 @@ _KEYS: dict[str, Callable[[Any], Key]] = {
     'CrossCellWeigher': _always(operator.attrgetter('cell_uuid')),
     'DiskWeigher': _EACH_HOST,
     'HypervisorVersionWeigher': _EACH_HOST,
-    'ImagePropertiesWeigher': _idle_without(
+    'ImagePropertiesWeigher': _alike_unless(
         lambda spec: releases.weighs_images()
     ),
     'IoOpsWeigher': _EACH_HOST,

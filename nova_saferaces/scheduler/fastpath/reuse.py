@@ -1,8 +1,8 @@
 """Lets requests of one shape share placement's recent answer.
 
 Only hosts that gained something can be overlooked. Room that was lost is in
-the journal or is refused by placement; traits and aggregates are checked
-again for the hosts that are chosen.
+the journal or is refused by placement; `recheck` asks again about the traits
+and aggregates of the hosts that are chosen.
 """
 
 from __future__ import annotations
@@ -11,60 +11,52 @@ from collections.abc import Sequence
 import math
 import threading
 import time
-from typing import Any, Callable
+from typing import Callable
 
-from oslo_config import cfg
+from nova.context import RequestContext
+from nova.scheduler.utils import ResourceRequest
 
-from nova_saferaces import conf
-from nova_saferaces.scheduler import background
-from nova_saferaces.scheduler.candidates import offers as candidates_module
-
-CONF = cfg.CONF
+from nova_saferaces.scheduler.candidates.offers import Candidates
+from nova_saferaces.scheduler.fastpath import recheck
+from nova_saferaces.scheduler.hosts.aggregates import View
 
 #: With fewer providers a query costs no more than checking its answer.
 MIN_PROVIDERS = 50
-# Each server's hosts cost calls to check; a larger request asks anew.
-_MAX_SERVERS = 3
 # In all the answers that a worker keeps. Each takes a few kilobytes.
 _MAX_PROVIDERS = 30000
 
-#: Told whether other requests may wait for the answer.
-Ask = Callable[[bool], candidates_module.Candidates]
+#: Asks placement. It is told whether other requests may wait for the answer.
+Ask = Callable[[bool], Candidates]
 
 
-def window(server_count: int) -> float:
-    """How old an answer this request may use, in seconds."""
-    allowed = (
-        server_count <= _MAX_SERVERS
-        and conf.is_on('verify_aggregates')
-        and conf.is_on('count_claims_in_flight')
-    )
-    return float(CONF.saferaces.candidate_reuse) if allowed else 0
-
-
-class _Slot:
+class _Query:
     """One query to placement, which is under way once this is made."""
 
     def __init__(
-        self, context: Any, aggregates: Any, ask: Ask, may_be_shared: bool
+        self,
+        context: RequestContext,
+        aggregates: View | None,
+        ask: Ask,
+        may_be_shared: bool,
     ) -> None:
         self.aggregates = aggregates
-        self._may_be_shared = may_be_shared
         self.asked_at = time.monotonic()
         # Age counts from here, or the answers that take placement longest,
         # and are most worth keeping, would be too old on arrival.
         self._answered_at = math.inf
         self.size = 1
         #: The answer, if it has come and can serve others.
-        self.candidates: candidates_module.Candidates | None = None
-        self.answer = background.start(context, lambda: self._keep(ask))
+        self.reusable: Candidates | None = None
+        self.future = recheck.in_background(
+            context, lambda: self._keep(ask, may_be_shared)
+        )
 
-    def _keep(self, ask: Ask) -> candidates_module.Candidates:
+    def _keep(self, ask: Ask, may_be_shared: bool) -> Candidates:
         try:
-            answer = ask(self._may_be_shared)
+            answer = ask(may_be_shared)
             self.size = max(1, len(answer.summaries))
-            if _is_reusable(answer):
-                self.candidates = answer
+            if self.size >= MIN_PROVIDERS and recheck.can_judge(answer):
+                self.reusable = answer
             return answer
         finally:
             self._answered_at = time.monotonic()
@@ -72,57 +64,57 @@ class _Slot:
     def is_young(self, max_age: float) -> bool:
         return max_age > 0 and time.monotonic() - self._answered_at < max_age
 
-    def is_of_use(self) -> bool:
-        return not self.answer.done() or self.candidates is not None
+    def may_serve_others(self) -> bool:
+        return not self.future.done() or self.reusable is not None
 
 
-class Search:
-    """One request's wait for candidates."""
+class Answer:
+    """One request's wait for its own query, or for another request's."""
 
-    def __init__(self, slot: _Slot, is_anothers: bool, ask: Ask) -> None:
-        self._slot = slot
-        self._is_anothers = is_anothers
-        self._ask = ask
+    def __init__(self, query: _Query, ask: Ask, is_reused: bool) -> None:
+        self._query, self._ask = query, ask
+        self._candidates: Candidates | None = None
+        #: Final once `result` has returned.
+        self.is_reused = is_reused
 
     def is_under_way(self) -> bool:
-        return not self._slot.answer.done()
+        return not self._query.future.done()
 
-    def result(self) -> tuple[candidates_module.Candidates, bool]:
-        """The candidates, and whether another request asked for them."""
-        if not self._is_anothers:
-            return self._slot.answer.result(), False
-        self._slot.answer.exception()  # Waits, and raises nothing.
-        if self._slot.candidates:
-            return self._slot.candidates, True
-        return self._ask(False), False
+    def result(self) -> Candidates:
+        if not self._candidates and self.is_reused:
+            self._query.future.exception()  # Waits, and raises nothing.
+            self.is_reused = self._query.reusable is not None
+            self._candidates = self._query.reusable or self._ask(False)
+        return self._candidates or self._query.future.result()
 
 
-class Recent:
-    def __init__(self) -> None:
+class RecentAnswers:
+    def __init__(self, lifetime: float) -> None:
+        self.lifetime = lifetime
         self._lock = threading.Lock()
-        #: Oldest first.
-        self._slots: dict[tuple[str, ...], _Slot] = {}
+        #: By query string, oldest first.
+        self._queries: dict[tuple[str, ...], _Query] = {}
 
-    def look_back(self) -> float:
-        """How long ago the oldest answer that is of use was asked for."""
-        now, max_age = time.monotonic(), window(1)
+    def age_of_oldest(self) -> float:
+        """How long ago the oldest answer that may be reused was asked for."""
+        now = time.monotonic()
         with self._lock:
-            kept = [
-                slot.asked_at
-                for slot in self._slots.values()
-                if slot.is_young(max_age) and slot.is_of_use()
+            asked = [
+                query.asked_at
+                for query in self._queries.values()
+                if query.is_young(self.lifetime) and query.may_serve_others()
             ]
-        return now - min(kept, default=now)
+        return now - min(asked, default=now)
 
-    def search(
+    def answer(
         self,
-        context: Any,
-        queries: Sequence[Any],
-        aggregates: Any,
+        context: RequestContext,
+        queries: Sequence[ResourceRequest],
+        aggregates: View | None,
         max_age: float,
         ask: Ask,
         last_size: int,
-    ) -> Search:
+    ) -> Answer:
         """Begin to `ask`, unless another request has. Does not wait.
 
         `last_size` is how many providers the last such query found.
@@ -130,47 +122,31 @@ class Recent:
         shape = tuple(query.to_querystring() for query in queries)
         with self._lock:
             self._drop_old(aggregates)
-            slot = self._slots.get(shape)
-            if slot and slot.is_young(max_age):
-                is_worth_a_wait = last_size >= MIN_PROVIDERS
-                if slot.candidates or (slot.is_of_use() and is_worth_a_wait):
-                    return Search(slot, True, ask)
-                # The next answer would serve nobody else either.
-                slot = _Slot(context, aggregates, ask, may_be_shared=False)
-                return Search(slot, False, ask)
-            self._slots.pop(shape, None)
-            slot = _Slot(context, aggregates, ask, may_be_shared=max_age > 0)
-            self._slots[shape] = slot
-            return Search(slot, False, ask)
+            query = self._queries.get(shape)
+            if not (query and query.is_young(max_age)):
+                self._queries.pop(shape, None)
+                query = _Query(context, aggregates, ask, max_age > 0)
+                self._queries[shape] = query
+            elif query.reusable or (
+                query.may_serve_others() and last_size >= MIN_PROVIDERS
+            ):
+                return Answer(query, ask, is_reused=True)
+            else:  # A new answer would serve nobody else either.
+                query = _Query(context, aggregates, ask, may_be_shared=False)
+            return Answer(query, ask, is_reused=False)
 
-    def _drop_old(self, aggregates: Any) -> None:
-        max_age, space = window(1), _MAX_PROVIDERS
-        for shape, slot in reversed(list(self._slots.items())):
-            space -= slot.size
+    def _drop_old(self, aggregates: View | None) -> None:
+        space = _MAX_PROVIDERS
+        for shape, query in reversed(list(self._queries.items())):
+            space -= query.size
             if (
                 space < 0
-                or not _are_alike(slot.aggregates, aggregates)
-                or not slot.is_young(max_age)
+                or not _are_alike(query.aggregates, aggregates)
+                or not query.is_young(self.lifetime)
             ):
-                del self._slots[shape]
+                del self._queries[shape]
 
 
-def _are_alike(one: Any, other: Any) -> bool:
+def _are_alike(one: View | None, other: View | None) -> bool:
     # Requests that meet a change at once each make their own view of it.
-    return one is other or (one and other and one.rows == other.rows)
-
-
-def _is_reusable(candidates: candidates_module.Candidates) -> bool:
-    """Whether `recheck` can judge these candidates."""
-    summaries = candidates.summaries
-    if len(summaries) < MIN_PROVIDERS:
-        return False
-    for query in candidates.queries:
-        for suffix, group in query._rg_by_id.items():
-            if suffix and (group.aggregates or group.forbidden_aggregates):
-                return False
-    # A sharing provider depends on aggregates that we cannot see.
-    return not any(
-        'MISC_SHARES_VIA_AGGREGATE' in summary['traits']
-        for summary in summaries.values()
-    )
+    return one is other or bool(one and other and one.rows == other.rows)

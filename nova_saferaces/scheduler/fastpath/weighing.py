@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from nova import objects
+from oslo_log import log as logging
+from nova.scheduler.weights import BaseHostWeigher
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 import contextlib
@@ -16,6 +20,8 @@ from nova.scheduler import weights
 
 from nova_saferaces.scheduler.fastpath import purity
 
+LOG = logging.getLogger(__name__)
+
 _RAW = operator.attrgetter('_weights')
 _MULTIPLIERS = operator.attrgetter('_multipliers')
 
@@ -24,7 +30,7 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def in_rounds() -> Iterator[None]:
-    """Within, this thread's weighings build on one another."""
+    """Within, each weighing updates this thread's last one where it can."""
     _this_thread.table = None
     try:
         yield
@@ -33,24 +39,25 @@ def in_rounds() -> Iterator[None]:
 
 
 class WeightHandler(weights.HostWeightHandler):
-    shortcuts = False
-
     def __init__(self) -> None:
-        # Nova's constructor wants the package that the weighers are in.
+        # Nova's constructor looks for weighers in its own class's package.
         self.__dict__.update(vars(weights.HostWeightHandler()))
 
     def get_weighed_objects(
-        self, weighers: Any, obj_list: Any, weighing_properties: Any
-    ) -> Any:
+        self,
+        weighers: Sequence[BaseHostWeigher],
+        obj_list: Iterable[HostState],
+        weighing_properties: objects.RequestSpec,
+    ) -> list[weights.WeighedHost]:
         hosts = list(obj_list)
-        if len(hosts) <= 1 or not (
-            self.shortcuts and purity.allows_shortcuts(hosts)
-        ):
+        if len(hosts) <= 1 or not purity.are_cached(hosts):
             return super().get_weighed_objects(
                 weighers, hosts, weighing_properties
             )
         changed = [host for host in hosts if host._weights is None]
         _weigh(weighers, changed, weighing_properties)
+        if LOG.isEnabledFor(logging.DEBUG):
+            _log_weights(weighers, hosts)
         table = getattr(_this_thread, 'table', None)
         if table and table.has_just(hosts):
             weighed = table.update(hosts, changed)
@@ -67,7 +74,7 @@ class _Column:
     """One weigher's raw weights and multipliers, a value for each host."""
 
     def __init__(
-        self, weigher: Any, raw: Iterable[float], multipliers: Iterable[float]
+        self, weigher: BaseHostWeigher, raw: Iterable[float], multipliers: Iterable[float]
     ) -> None:
         self._weigher = weigher
         self._raw = list(raw)
@@ -108,7 +115,7 @@ class _Column:
 class _Table:
     """The total weights of some hosts, kept true as a few of them change."""
 
-    def __init__(self, weighers: Sequence[Any], hosts: list[Any]) -> None:
+    def __init__(self, weighers: Sequence[BaseHostWeigher], hosts: list[HostState]) -> None:
         self._hosts = hosts
         rows = list(map(_RAW, hosts))
         multipliers = list(map(_MULTIPLIERS, hosts))
@@ -124,19 +131,19 @@ class _Table:
         self.weighed = list(map(weights.WeighedHost, hosts, totals))
 
     @functools.cached_property
-    def _row_of(self) -> dict[Any, int]:
+    def _row_of(self) -> dict[HostState, int]:
         return dict(zip(self._hosts, itertools.count()))
 
-    def has_just(self, hosts: list[Any]) -> bool:
+    def has_just(self, hosts: list[HostState]) -> bool:
         return len(hosts) == len(self._hosts) and all(
             map(self._row_of.__contains__, hosts)
         )
 
-    def update(self, hosts: list[Any], changed: list[Any]) -> list[Any]:
+    def update(self, hosts: list[HostState], changed: list[HostState]) -> list[weights.WeighedHost]:
         """The WeighedHosts, in the order of `hosts`."""
         rows = [self._row_of[host] for host in changed]
         rescaled = [
-            column.change(row, host._weights[position])
+            column.change(row, _RAW(host)[position])
             for row, host in zip(rows, changed)
             for position, column in self._columns.items()
         ]
@@ -155,7 +162,23 @@ class _Table:
         return totals
 
 
-def _weigh(weighers: Sequence[Any], hosts: list[Any], spec: Any) -> None:
+def _log_weights(
+    weighers: Sequence[BaseHostWeigher], hosts: list[HostState]
+) -> None:
+    """In place of what Nova's handler would log."""
+    for column, weigher in enumerate(weighers):
+        by_node = {
+            (host.host, host.nodename): (
+                _RAW(host)[column],
+                _MULTIPLIERS(host)[column],
+            )
+            for host in hosts
+        }
+        name = type(weigher).__name__
+        LOG.debug('%s: raw weights and multipliers %s', name, by_node)
+
+
+def _weigh(weighers: Sequence[BaseHostWeigher], hosts: list[HostState], spec: objects.RequestSpec) -> None:
     """Give each host its raw weights and its multipliers."""
     is_plain = purity.has_no_preferences(spec)
     unknown = []
@@ -172,14 +195,14 @@ def _weigh(weighers: Sequence[Any], hosts: list[Any], spec: Any) -> None:
 
 
 def _raw_rows(
-    weighers: Sequence[Any], hosts: list[Any], spec: Any
+    weighers: Sequence[BaseHostWeigher], hosts: list[HostState], spec: objects.RequestSpec
 ) -> Iterable[tuple[float, ...]]:
-    def raw(weigher: Any, asked: list[Any]) -> Any:
+    def raw(weigher: BaseHostWeigher, asked: list[HostState]) -> list[float]:
         return weigher.weigh_objects(
             everyone if asked is hosts else wrap(asked), spec
         )
 
-    def wrap(asked: list[Any]) -> list[Any]:
+    def wrap(asked: list[HostState]) -> list[weights.WeighedHost]:
         return [weights.WeighedHost(host, 0.0) for host in asked]
 
     everyone = wrap(hosts)
@@ -190,8 +213,8 @@ def _raw_rows(
     return zip(*columns) if columns else itertools.repeat(())
 
 
-def _multipliers(weighers: Sequence[Any], hosts: list[Any]) -> list[Any]:
-    def read(asked: list[Any]) -> list[Any]:
+def _multipliers(weighers: Sequence[BaseHostWeigher], hosts: list[HostState]) -> list[list[float]]:
+    def read(asked: list[HostState]) -> list[list[float]]:
         return [[w.weight_multiplier(h) for w in weighers] for h in asked]
 
     # Few hosts differ in their aggregates, and fewer in ones that matter.

@@ -23,7 +23,7 @@ _ALL = sa.select(_AGGREGATES).order_by(_AGGREGATES.c.id)
 _ALL_METADATA = sa.select(
     _METADATA.c.aggregate_id, _METADATA.c.key, _METADATA.c.value
 ).order_by(_METADATA.c.id)
-_OWED = sa.select(MIRRORS.c.id).order_by(MIRRORS.c.id)
+_UNSYNCED = sa.select(MIRRORS.c.id).order_by(MIRRORS.c.id)
 _MEMBERS = sa.select(_HOSTS.c.aggregate_id, _HOSTS.c.host).order_by(
     _HOSTS.c.id
 )
@@ -45,10 +45,10 @@ class View:
     """Never changed once made; the same object for as long as it is true."""
 
     #: What was read. Timestamps would miss a second change in one second.
-    rows: Any = None
-    by_id: dict[int, Any] = dataclasses.field(default_factory=dict)
+    rows: object = None
+    by_id: dict[int, objects.Aggregate] = dataclasses.field(default_factory=dict)
     #: Hosts that are in the same aggregates share one tuple.
-    by_host: dict[str, tuple[Any, ...]] = dataclasses.field(
+    by_host: dict[str, tuple[objects.Aggregate, ...]] = dataclasses.field(
         default_factory=dict
     )
 
@@ -68,15 +68,16 @@ class Watcher:
 
 
 def _verified(conn: sa.engine.Connection, known: View) -> View:
-    def read(query: Any) -> list[Any]:
+    def read(query: sa.Select) -> list[sa.Row]:
         return conn.execute(query).all()
 
     can_digest = conn.dialect.name in ('mysql', 'mariadb')
     aggregates, metadata = read(_ALL), read(_ALL_METADATA)
     members = read(_MEMBERS_DIGEST if can_digest else _MEMBERS)
-    # A finished mirror makes a new view too, which ends candidate reuse.
-    mirrors = read(_OWED)
-    rows = (aggregates, metadata, members, mirrors)
+    # When placement's copy of a change is written, a new view is made too.
+    # That ends the reuse of candidates from before the change.
+    unsynced = read(_UNSYNCED)
+    rows = (aggregates, metadata, members, unsynced)
     if rows == known.rows:
         return known
     if can_digest:
@@ -85,8 +86,8 @@ def _verified(conn: sa.engine.Connection, known: View) -> View:
 
 
 def _build(
-    aggregates: list[Any], metadata: list[Any], members: list[Any]
-) -> tuple[dict[int, Any], dict[str, tuple[Any, ...]]]:
+    aggregates: list[sa.Row], metadata: list[sa.Row], members: list[sa.Row]
+) -> tuple[dict[int, objects.Aggregate], dict[str, tuple[objects.Aggregate, ...]]]:
     hosts_of = collections.defaultdict(list)
     ids_of = collections.defaultdict(list)
     for aggregate_id, host in members:
@@ -108,7 +109,7 @@ def _build(
                 'metadetails': metadata_of[row.id],
             },
         )
-    shared: dict[tuple[int, ...], tuple[Any, ...]] = {}
+    shared: dict[tuple[int, ...], tuple[objects.Aggregate, ...]] = {}
     by_host = {}
     for host, ids in ids_of.items():
         key = tuple(sorted(set(ids) & by_id.keys()))

@@ -1,57 +1,65 @@
-"""The hosts that one attempt has read, and how it gets copies to work on."""
+"""The plain source of hosts: Nova builds every state for every request."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import time
+from collections.abc import Collection, Iterable
 
-from nova_saferaces.scheduler.hosts import aggregates
-from nova_saferaces.scheduler.hosts import host_state
-from nova_saferaces.scheduler.hosts import instances
+from nova import objects
+from nova.context import RequestContext
+from nova.scheduler.host_manager import HostManager
+from nova.scheduler.host_manager import HostState
 
+from nova_saferaces.claims.request import field
+from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler.hosts.aggregates import View
+from nova_saferaces.scheduler.hosts.copies import Hosts
 
-class Hosts:
-    """What a host manager gave to this request."""
-
-    #: By host name, where the states lack them.
-    aggregates_of: Any = None
-
-    def __init__(self, states: Iterable[Any]) -> None:
-        #: By node UUID. Never changed.
-        self.states = {state.uuid: state for state in states if state.uuid}
-        self._by_name = {state.host: state for state in self.states.values()}
-
-    def copy(self, state: Any, candidates: list[Any]) -> Any:
-        return host_state.private_copy(state, candidates)
-
-    def instances(
-        self, host: str, only: frozenset[str] | None
-    ) -> dict[str, Any]:
-        """An InstanceSource."""
-        return host_state.instances_of(self._by_name[host], only)
+# A shared reading is at most so many seconds old, or hosts would seem down.
+_FRESH_FOR = 2
 
 
-class SharedHosts(Hosts):
-    """The cache's own states, which saves copying every host twice."""
+class HostSource:
+    def __init__(self, manager: HostManager, runs_site_code: bool) -> None:
+        self._manager = manager
+        self._runs_site_code = runs_site_code
 
-    def __init__(
+    def read(
         self,
-        states: dict[str, Any],
-        view: aggregates.View,
-        lists: instances.InstanceLists,
-    ) -> None:
-        # Nova leaves out the UUID of a node that has reported no usage.
-        self.states = {u: state for u, state in states.items() if state.uuid}
-        self.aggregates_of = view.by_host
-        self._lists = lists
+        context: RequestContext,
+        spec: objects.RequestSpec,
+        search: interfaces.Search,
+        since: float,
+        aggregates: View | None,
+    ) -> Hosts:
+        uuids = list(search.candidates().summaries)
+        get_states = self._manager.get_host_states_by_uuids
+        states = get_states(context, uuids, spec) if uuids else ()
+        return Hosts(states, self._runs_site_code)
 
-    def copy(self, state: Any, candidates: list[Any]) -> Any:
-        twin = host_state.private_copy(state, candidates)
-        shared = self.aggregates_of.get(state.host, ())
-        twin.aggregates, twin._aggregates_key = list(shared), id(shared)
-        return twin
+    def host_states(
+        self,
+        context: RequestContext,
+        compute_uuids: Collection[str] | None,
+        spec: objects.RequestSpec,
+        aggregates: View | None,
+    ) -> Iterable[HostState]:
+        return HostManager.get_host_states_by_uuids(
+            self._manager, context, compute_uuids, spec
+        )
 
-    def instances(
-        self, host: str, only: frozenset[str] | None
-    ) -> dict[str, Any]:
-        return self._lists.of(host, only)
+
+def cells_for(
+    manager: HostManager, spec: objects.RequestSpec
+) -> list[objects.CellMapping]:
+    """The cells in which Nova looks for the request's hosts."""
+    destination = field(spec, 'requested_destination')
+    cell = field(destination, 'cell')
+    if cell and not destination.allow_cross_cell_move:
+        return [cell]
+    return list(manager.enabled_cells)
+
+
+def fresh_since(not_before: float) -> float:
+    """The earliest time at which a reading that is to be shared may begin."""
+    return max(not_before, time.monotonic() - _FRESH_FOR)

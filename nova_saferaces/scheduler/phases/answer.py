@@ -1,12 +1,14 @@
-"""Answers a repeated build whose claim a stock scheduler made.
-
-Its first caller may be building on that claim, so it is returned as it is.
-Placement does not store which provider serves which request group; that is
-worked out from the resource classes, or the request is refused.
-"""
+"""Builds the reply, which is the same for every copy of the request."""
 
 from __future__ import annotations
 
+import json
+from typing import List
+from nova.scheduler.host_manager import HostManager
+from nova_saferaces.db import claim_journal
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
+from nova_saferaces.scheduler.scheduling import RequestedServer
 from typing import Any
 
 from nova import objects
@@ -18,12 +20,35 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.scheduler.phases import existing_claims
 
 
-def selection_for(
-    request: requests.Request,
-    standing: existing_claims.Standing,
-    host_manager: Any,
-) -> Any:
-    amounts = standing.held.amounts
+#: For each server, the claimed host and then the alternates.
+Selections = List[List['objects.Selection']]
+
+
+def selections(
+    scheduling: Scheduling, servers: Servers, host_manager: HostManager
+) -> Selections:
+    found = []
+    for server in servers.values():
+        if server.entry:
+            stored = json.loads(server.entry.answer or '[]')
+            wanted = stored[: scheduling.alternate_count + 1]
+            found.append(list(map(objects.Selection.obj_from_primitive, wanted)))
+        else:
+            request = scheduling.request
+            found.append([_of_stock_claim(request, server, host_manager)])
+    # The consumers' generations have moved on, so those can no longer land.
+    claim_journal.remove(e for each in servers.values() for e in each.unseen)
+    return found
+
+
+def _of_stock_claim(
+    request: requests.Request, server: RequestedServer, host_manager: HostManager
+) -> objects.Selection:
+    """For a repeated build whose claim a stock scheduler made.
+
+    Its first caller may be building on that claim, so it is returned as it is.
+    """
+    amounts = server.held.amounts
     spec = request.spec.obj_clone()
     states = list(
         host_manager.get_host_states_by_uuids(
@@ -33,7 +58,7 @@ def selection_for(
     mappings = _mappings(spec, amounts)
     if len(states) != 1 or mappings is None:
         raise errors.RequestRefused(
-            f'server {standing.server.uuid} already holds {amounts}, which '
+            f'server {server.record.uuid} already holds {amounts}, which '
             f"is not clearly one host's claim",
             'The server already holds resources.',
         )
@@ -47,8 +72,9 @@ def selection_for(
 
 
 def _mappings(
-    spec: Any, amounts: allocations.Amounts
+    spec: objects.RequestSpec, amounts: allocations.Amounts
 ) -> dict[str, list[str]] | None:
+    """Which provider serves which request group, if the classes tell."""
     mappings = {'': list(amounts)}
     for group in requests.field(spec, 'requested_resources') or ():
         able = [

@@ -1,7 +1,9 @@
-"""Turns choices into claims: journal, then placement, then the checks."""
+"""Writes the journalled choices to placement, checks and confirms them."""
 
 from __future__ import annotations
 
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
 from collections.abc import Sequence
 import itertools
 import json
@@ -18,67 +20,19 @@ from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.db import claim_journal
 from nova_saferaces.scheduler import alternates
-from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler.phases import existing_claims
-
-Standings = Mapping[str, existing_claims.Standing]
 
 # A write fails if any of its providers changes meanwhile, and placement's own
 # retry gets through only for a single provider.
 _BATCH = 5
 
 
-def reserve(
-    attempt: attempts.Attempt,
-    standings: Standings,
-    choices: Sequence[alternates.Choice],
-    version: str | None,
-) -> list[claim_journal.Entry]:
-    """Show the choices to other requests, and to this one's duplicates."""
-    group = groups.group_of(attempt.request.spec)
-    write_id = uuid.uuid4().hex
-    primitives: dict[int, Any] = {}
-
-    def primitive(host: Any, candidate: Any) -> Any:
-        if id(candidate) not in primitives:
-            primitives[id(candidate)] = objects.Selection.from_host_state(
-                host, candidate, version
-            ).obj_to_primitive()
-        return primitives[id(candidate)]
-
-    entries = []
-    for choice in choices:
-        standing = standings[choice.instance_uuid]
-        facts = attempt.request.facts(
-            standing.server,
-            kept=standing.kept,
-            host=choice.host.host,
-            nodename=choice.host.nodename,
-            node_uuid=choice.host.uuid,
-            claim=allocations.amounts_of(choice.candidate),
-            group=group.uuid if group else None,
-            demand=choice.demand,
-        )
-        answer = json.dumps([primitive(*option) for option in choice.options])
-        entries.append(
-            claim_journal.Entry(
-                write_id,
-                choice.instance_uuid,
-                claim_journal.PENDING,
-                facts,
-                answer,
-            )
-        )
-    claim_journal.add(entries, attempt.held)
-    return entries
-
-
 def claim(
-    attempt: attempts.Attempt,
-    standings: Standings,
+    scheduling: Scheduling,
+    servers: Servers,
     entries: Sequence[claim_journal.Entry],
 ) -> None:
-    """Write the claims in batches, and add them to `attempt.unconfirmed`.
+    """Write the claims in batches, and add them to `scheduling.unconfirmed`.
 
     Raises StartOver unless all landed. If a write's outcome is unknown, its
     entries stay pending.
@@ -90,7 +44,7 @@ def claim(
     while batches:
         batch = batches.pop(0)
         try:
-            _write(attempt, standings, batch)
+            _write(scheduling, servers, batch)
         except errors.WriteRefused as refusal:
             metrics.count(metrics.CONFLICT)
             if len(batch) > 1:
@@ -98,76 +52,67 @@ def claim(
                 continue
             refused += batch
             cause = f'placement refused: {refusal}'
-            attempt.note_refusal(str(refusal), batch[0].facts.claim)
+            scheduling.note_refusal(str(refusal), batch[0].facts.claim)
         except errors.ConcurrentChange:
             metrics.count(metrics.CONFLICT)
             claim_journal.remove(itertools.chain(refused, batch, *batches))
-            attempt.thorough = True
+            scheduling.reads_all_allocations = True
             raise errors.StartOver('a server holds allocations') from None
         except errors.PlacementUnavailable:
             claim_journal.remove(itertools.chain(refused, *batches))
             raise
         else:
-            attempt.unconfirmed += batch
+            scheduling.unconfirmed += batch
+            for entry in batch:
+                servers[entry.instance_uuid].entry = entry
     if refused:
         claim_journal.remove(refused)
         raise errors.StartOver(cause)
 
 
 def _write(
-    attempt: attempts.Attempt,
-    standings: Standings,
+    scheduling: Scheduling,
+    servers: Servers,
     entries: Sequence[claim_journal.Entry],
 ) -> None:
-    request = attempt.request
+    request = scheduling.request
     changes = [
         rules.addition(
             entry.instance_uuid,
-            standings[entry.instance_uuid].held,
+            servers[entry.instance_uuid].held,
             entry.facts.claim,
         )
         for entry in entries
     ]
     allocations.write(
-        request.context, changes, request.owner, attempt.check_leases
+        request.context, changes, request.owner, scheduling.check_leases
     )
 
 
-def check_group(attempt: attempts.Attempt, members: groups.Members) -> None:
+def check_group(scheduling: Scheduling, members: groups.Members | None) -> None:
     """Undo the claims if a member that we could not see got there first."""
+    if not members:
+        return
     rivals = set()
-    nodes = {(e.facts.host, e.facts.node_uuid) for e in attempt.unconfirmed}
+    nodes = {(e.facts.host, e.facts.node_uuid) for e in scheduling.unconfirmed}
     for host, node in nodes:
         rivals |= members.rivals_on(str(host), str(node))
     if rivals:
         metrics.count(metrics.CONFLICT)
-        undo(attempt)
-        attempt.suspects |= rivals
+        scheduling.undo_claims()
+        scheduling.unjournalled_members |= rivals
         raise errors.StartOver(f'group members {sorted(rivals)} came first')
 
 
-def confirm(attempt: attempts.Attempt) -> None:
+def confirm(scheduling: Scheduling) -> None:
     """Make the claims final, unless the conductor stopped waiting.
 
     The conductor records that before it reads placement, and we wrote to
     placement before reading this: one of us sees the other.
     """
-    if attempt.unconfirmed:
-        existing_claims.check_still_wanted(attempt.request)
+    if scheduling.unconfirmed:
+        existing_claims.check_still_wanted(scheduling.request)
         claim_journal.set_state(
-            attempt.unconfirmed, claim_journal.CLAIMED, attempt.held
+            scheduling.unconfirmed, claim_journal.CLAIMED, scheduling.held_leases
         )
-
-
-def undo(attempt: attempts.Attempt) -> None:
-    """Take back the unconfirmed claims, of which no caller has been told."""
-    context = attempt.request.context
-    entries, attempt.unconfirmed = attempt.unconfirmed, []
-    for entry in entries:
-        # Without the lease, a duplicate may have confirmed this very claim.
-        attempt.held[0].check()
-        if entry.facts.is_move:
-            release.take_back(context, entry.instance_uuid, entry.facts)
-        else:
-            allocations.delete(context, entry.instance_uuid)
-    claim_journal.remove(entries)
+        scheduling.unconfirmed = []

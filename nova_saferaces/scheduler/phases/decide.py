@@ -1,167 +1,195 @@
-"""Chooses hosts and journals them, so that a burst does not herd."""
+"""Chooses hosts, and writes the choice to the claim journal as pending.
+
+A request writes its choice and then reads the journal again, so of two that
+chose at once at least one sees the other. It gives way and chooses again,
+which costs little because placement has not been told yet.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-import contextlib
+from collections.abc import Sequence
+import json
 import random
 import time
-from typing import Any
+from typing import NamedTuple
+import uuid
 
-from oslo_config import cfg
+from nova import objects
 
-from nova_saferaces import conf
 from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.claims import groups
+from nova_saferaces.cloud import allocations
 from nova_saferaces.db import claim_journal
-from nova_saferaces.scheduler import alternates
-from nova_saferaces.scheduler import attempt as attempts
+from nova_saferaces.db.claim_journal import Entry
 from nova_saferaces.scheduler import choose
-from nova_saferaces.scheduler import snapshot as snapshots
+from nova_saferaces.scheduler import interfaces
 from nova_saferaces.scheduler import turns
-from nova_saferaces.scheduler.fastpath import leftovers
-from nova_saferaces.scheduler.phases import commit
+from nova_saferaces.scheduler.candidates import offers
+from nova_saferaces.scheduler.host_manager import HostManager
+from nova_saferaces.scheduler.phases import refuse
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
+from nova_saferaces.scheduler.snapshot import News
+from nova_saferaces.scheduler.snapshot import Snapshot
 
-CONF = cfg.CONF
-
-# A request for more servers would keep the turn too long.
-_MOST_SERVERS_IN_TURN = 10
 # After this many rounds and seconds, placement arbitrates.
 _GIVE_WAY_ROUNDS = 3
 _GIVE_WAY_SECONDS = 5
-# A site's own filter may wait for I/O, which Nova does for many requests at
-# once. With one, this is all the time spent on turns and on giving way.
-_SITE_PLUGIN_PATIENCE = 1
 
 
-class Reserver:
-    """One per scheduler worker."""
+class _Decision(NamedTuple):
+    entries: list[Entry]
+    #: Of the chosen hosts and of their alternates.
+    candidates: list[offers.AllocationRequest]
 
-    def __init__(self, manager: Any) -> None:
-        self._manager = manager
-        self._threads = turns.AmongThreads()
-        self._workers = turns.AmongWorkers()
-        self._shelf = leftovers.Shelf()
 
-    def reserve(
-        self,
-        attempt: attempts.Attempt,
-        unplaced: commit.Standings,
-        snapshot: snapshots.Snapshot,
-    ) -> tuple[list[alternates.Choice], list[claim_journal.Entry]]:
-        """Choose, and choose again if another request took the same host."""
-        in_flight = snapshot.in_flight
-        version = snapshot.candidates.version
-        if not in_flight:
-            choices = self._choose(attempt, snapshot)
-            return choices, commit.reserve(attempt, unplaced, choices, version)
-        is_alone = not self._threads.is_taken
-        arrived = time.monotonic()
-        with self._turn(snapshot), self._shelf.lent_to(snapshot):
+class Decider:
+    def __init__(
+        self, host_manager: HostManager, ranker: interfaces.Ranker
+    ) -> None:
+        self._ranker = ranker
+        self._turns = turns.Turns(host_manager.runs_site_code)
+        self._skips_unmapped = host_manager.switches.exhaustive_search
+        self._spreads_alternates = host_manager.switches.spread_alternates
+
+    def decide(
+        self, scheduling: Scheduling, unplaced: Servers, snapshot: Snapshot
+    ) -> list[Entry]:
+        try:
+            if snapshot.in_flight:
+                decision = self._outlast_rivals(scheduling, unplaced, snapshot)
+            else:
+                decision = self._choose(scheduling, unplaced, snapshot)
+                claim_journal.add(decision.entries, scheduling.held_leases)
+        except errors.NoHostFits as cause:
+            raise refuse.verdict(
+                scheduling, snapshot, self._ranker, cause
+            ) from None
+        if not snapshot.search.still_offers(decision.candidates):
+            claim_journal.remove(decision.entries)
+            metrics.count(metrics.STALE_VIEW_CORRECTED)
+            raise errors.StartOver('reused candidates are out of date')
+        return decision.entries
+
+    def _outlast_rivals(
+        self, scheduling: Scheduling, unplaced: Servers, snapshot: Snapshot
+    ) -> _Decision:
+        """Choose until no other request has made a clashing choice."""
+        is_alone, arrived = self._turns.is_free, time.monotonic()
+        with self._turns.turn(len(unplaced)):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
-            rounds_left = _GIVE_WAY_ROUNDS
+            rounds_left, in_flight = _GIVE_WAY_ROUNDS, snapshot.in_flight
             while True:
-                # Looking first only saves a round; the look after decides.
-                if not (is_alone and in_flight.is_quiet()):
+                # This look only saves a round. The one after the write counts.
+                if not (is_alone and in_flight and in_flight.is_quiet()):
                     snapshot.catch_up()
-                choices = self._choose(attempt, snapshot)
-                began = time.monotonic()
-                entries = commit.reserve(attempt, unplaced, choices, version)
+                decision = self._choose(scheduling, unplaced, snapshot)
+                ours, began = decision.entries, time.monotonic()
+                claim_journal.add(ours, scheduling.held_leases)
                 now = time.monotonic()
                 is_last = rounds_left <= 0 and now > deadline
-                is_too_slow = not snapshot.is_pure and (
-                    now - arrived > _SITE_PLUGIN_PATIENCE
-                )
                 news = snapshot.catch_up()
-                if _may_break_policy(snapshot, entries, news):
+                if _may_break_policy(snapshot, ours, news):
                     if is_last:
-                        claim_journal.remove(entries)
+                        claim_journal.remove(ours)
                         raise errors.StartOver('members keep coming first')
-                # A large request would lose nearly every round, at great cost.
                 elif (
                     is_last
-                    or is_too_slow
-                    or not _is_small(snapshot)
-                    or not _has_rival(snapshot, entries, news, now - began)
+                    or not self._turns.may_repeat(len(ours), now - arrived)
+                    or not _has_rival(snapshot, ours, news, now - began)
                 ):
-                    return choices, entries
-                claim_journal.remove(entries)
+                    return decision
+                claim_journal.remove(ours)
                 metrics.count(metrics.CONFLICT)
                 is_alone, rounds_left = False, rounds_left - 1
                 time.sleep(random.uniform(0, min(now - began, 0.1)))
 
     def _choose(
-        self, attempt: attempts.Attempt, snapshot: snapshots.Snapshot
-    ) -> list[alternates.Choice]:
-        members = snapshot.members
-        if members and members.is_in_dispute and not attempt.request.is_forced:
+        self, scheduling: Scheduling, unplaced: Servers, snapshot: Snapshot
+    ) -> _Decision:
+        request, members = scheduling.request, snapshot.members
+        if members and members.is_in_dispute and not request.is_forced:
             raise errors.StartOver('members have chosen different hosts')
+        # Only a first build needs its host to be mapped to a cell.
+        needs_mapping = self._skips_unmapped and not request.is_move
         while True:
-            draft = snapshot.draft(attempt.counts_others)
-            choices = choose.choose(
-                self._manager,
-                draft,
-                list(snapshot.placing),
-                attempt.alternates,
-            )
-            attempt.spec = draft.spec
-            names = [h.host for choice in choices for h, _ in choice.options]
-            if not (
-                conf.is_on('exhaustive_search')
-                # Only a first build needs its host to be mapped to a cell.
-                and not attempt.request.is_move
-                and snapshot.drop_unmapped(names)
-            ):
-                return choices
-
-    @contextlib.contextmanager
-    def _turn(self, snapshot: snapshots.Snapshot) -> Iterator[None]:
-        # Choosing is CPU-bound, so taking turns costs a worker nothing and
-        # saves its requests from all picking the same host.
-        with contextlib.ExitStack() as stack:
-            if _is_small(snapshot):
-                # Any longer, and the heartbeats read would look like deaths.
-                margin = CONF.service_down_time - CONF.report_interval
-                wait = max(1, margin / 2)
-                if not snapshot.is_pure:
-                    wait = _SITE_PLUGIN_PATIENCE
-                stack.enter_context(self._threads.turn(wait))
-            # Other workers could use other cores, so theirs must be brief.
-            if snapshot.is_pure and len(snapshot.placing) == 1:
-                stack.enter_context(self._workers.turn())
-            yield
+            draft = snapshot.draft(scheduling.counts_other_claims)
+            with self._ranker.working_copies(draft) as hosts:
+                choices = choose.choose(
+                    self._ranker,
+                    draft,
+                    hosts,
+                    list(unplaced),
+                    scheduling.alternate_count,
+                    self._spreads_alternates,
+                )
+                entries = _as_entries(
+                    scheduling, unplaced, choices, snapshot.candidates.version
+                )
+            scheduling.notified_spec = draft.spec
+            options = [each for choice in choices for each in choice.options]
+            names = [option.host.host for option in options]
+            if not (needs_mapping and snapshot.drop_unmapped(names)):
+                return _Decision(entries, [o.candidate for o in options])
 
 
-def _is_small(snapshot: snapshots.Snapshot) -> bool:
-    return len(snapshot.placing) <= _MOST_SERVERS_IN_TURN
+def _as_entries(
+    scheduling: Scheduling,
+    unplaced: Servers,
+    choices: Sequence[choose.Choice],
+    version: str | None,
+) -> list[Entry]:
+    """Each carries its Selections, so that a duplicate gets the same ones."""
+    write_id, entries = uuid.uuid4().hex, []
+    primitives: dict[int, object] = {}
+
+    def primitive(option: choose.Option) -> object:
+        if id(option.candidate) not in primitives:
+            selection = objects.Selection.from_host_state(*option, version)
+            primitives[id(option.candidate)] = selection.obj_to_primitive()
+        return primitives[id(option.candidate)]
+
+    for choice in choices:
+        server = unplaced[choice.instance_uuid]
+        host, candidate = choice.options[0]
+        facts = scheduling.request.facts(
+            server.record,
+            kept=server.kept,
+            host=host.host,
+            nodename=host.nodename,
+            node_uuid=host.uuid,
+            claim=allocations.amounts_of(candidate),
+            group=scheduling.group.uuid if scheduling.group else None,
+            demand=choice.demand,
+        )
+        answer = json.dumps(list(map(primitive, choice.options)))
+        state = claim_journal.PENDING
+        entries.append(
+            Entry(write_id, choice.instance_uuid, state, facts, answer)
+        )
+    return entries
 
 
 def _may_break_policy(
-    snapshot: snapshots.Snapshot,
-    ours: Sequence[claim_journal.Entry],
-    news: snapshots.News,
+    snapshot: Snapshot, ours: Sequence[Entry], news: News
 ) -> bool:
-    """Then both give way, since a hard policy cannot rest on timing."""
+    """If so both requests give way: a hard policy cannot rest on timing."""
     members = snapshot.members
-    return bool(members and groups.is_hard(members.group)) and any(
-        _clashes(snapshot, ours, other) for other in news.of_members
-    )
+    is_hard = members and groups.is_hard(members.group)
+    return bool(is_hard and _clashing_members(snapshot, ours, news))
 
 
 def _has_rival(
-    snapshot: snapshots.Snapshot,
-    ours: Sequence[claim_journal.Entry],
-    news: snapshots.News,
-    write_time: float,
+    snapshot: Snapshot, ours: Sequence[Entry], news: News, write_time: float
 ) -> bool:
     """Whether a choice that did not see ours is a reason to choose again.
 
     One that was made after our write will see it, and give way itself.
     """
-    nodes = {entry.facts.node_uuid for entry in ours}
-    rivals = [e for e in news.of_members if _clashes(snapshot, ours, e)]
-    if conf.is_on('count_claims_in_flight'):
+    rivals = _clashing_members(snapshot, ours, news)
+    if snapshot.counts_claims:
+        nodes = {entry.facts.node_uuid for entry in ours}
         rivals += [
             other
             for other in news.entries
@@ -177,12 +205,13 @@ def _has_rival(
     )
 
 
-def _clashes(
-    snapshot: snapshots.Snapshot,
-    ours: Sequence[claim_journal.Entry],
-    other: claim_journal.Entry,
-) -> bool:
+def _clashing_members(
+    snapshot: Snapshot, ours: Sequence[Entry], news: News
+) -> list[Entry]:
     members = snapshot.members
-    return members is not None and any(
-        members.clash(entry.facts.host, other.facts.host) for entry in ours
-    )
+    return [
+        other
+        for other in news.of_members
+        if members
+        and any(members.clash(e.facts.host, other.facts.host) for e in ours)
+    ]

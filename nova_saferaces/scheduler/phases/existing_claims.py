@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+from nova_saferaces import conf
+from nova_saferaces.claims import groups
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
+from nova_saferaces.scheduler.scheduling import RequestedServer
 import collections
 from collections.abc import Collection, Iterable, Sequence
 import dataclasses
@@ -20,36 +26,38 @@ from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
 
 
-@dataclasses.dataclass
-class Standing:
-    """Where one server of the request stands."""
+class Finder:
+    def __init__(self, switches: conf.Switches) -> None:
+        # Without both, choosing would not see the servers that have a host.
+        self._can_complete = (
+            switches.count_claims_in_flight and switches.check_groups
+        )
 
-    server: servers.Server
-    held: allocations.Allocations
-    #: Providers that are the server's whatever becomes of this request.
-    kept: Sequence[str] = ()
-    #: This request's entry whose claim the server holds, if any.
-    entry: claim_journal.Entry | None = None
-    #: This request's entries whose writes have not been seen to land.
-    doubtful: Sequence[claim_journal.Entry] = ()
+    def find(self, scheduling: Scheduling) -> Servers:
+        """Raises RequestRefused if the request is over and this copy late."""
+        ours = {entry.id for entry in scheduling.unconfirmed}
+        found = _read(scheduling, ours)
+        scheduling.unconfirmed = [
+            server.entry
+            for server in found.values()
+            if server.entry and server.entry.state == claim_journal.PENDING
+        ]
+        is_partial = any(server.needs_host for server in found.values())
+        may_keep = self._can_complete or not is_partial
+        if groups.is_hard(scheduling.group):
+            # Only choosing for further servers checks the policy again. And
+            # other requests may have overlooked a claim that landed late.
+            is_ours = all(e.id in ours for e in scheduling.unconfirmed)
+            may_keep = may_keep and is_partial and is_ours
+        if scheduling.unconfirmed and not may_keep:
+            scheduling.undo_claims()
+            raise errors.StartOver('unconfirmed claims were undone')
+        return found
 
-    @property
-    def needs_host(self) -> bool:
-        """Not if a stock scheduler has claimed for its build, either."""
-        return not self.entry and bool(self.kept or not self.held.amounts)
 
-
-def recall(
-    request: requests.Request,
-    thorough: bool,
-    landed: Collection[tuple[str, str]],
-) -> list[Standing]:
-    """Raises Refusal if the request is over and this is a late copy.
-
-    Unless `thorough`, a build that is new to the journal is taken to hold
-    nothing. Placement refuses the claim if that is wrong. Nor is it asked
-    about the entries that the caller has seen to have `landed`.
-    """
+def _read(scheduling: Scheduling, landed: Set[tuple[str, str]]) -> Servers:
+    """`landed` are the entries that are known to be in placement."""
+    request = scheduling.request
     uuids = request.instance_uuids
     if request.is_move:
         journalled = claim_journal.of_servers(uuids)
@@ -59,26 +67,19 @@ def recall(
     entries = collections.defaultdict(list)
     for entry in journalled:
         entries[entry.instance_uuid].append(entry)
-    return [
-        _standing(request, found[uuid], entries[uuid], thorough, landed)
-        for uuid in request.instance_uuids
-    ]
+    return {
+        uuid: _requested_server(scheduling, found[uuid], entries[uuid], landed)
+        for uuid in uuids
+    }
 
 
 def check_still_wanted(request: requests.Request) -> None:
-    """Raise Refusal if the conductor has given the request up."""
+    """Raise RequestRefused if the conductor has given the request up."""
     uuids = request.instance_uuids
     entries, found = _entries_and_mappings(uuids[:1], uuids)
     _refuse_if_abandoned(request, entries)
     if all(server.is_buried for server in found.values()):
         raise _over('its servers are buried in cell0')
-
-
-def selections_of(entry: claim_journal.Entry) -> list[Any]:
-    return [
-        objects.Selection.obj_from_primitive(primitive)
-        for primitive in json.loads(entry.answer or '[]')
-    ]
 
 
 def _entries_and_mappings(
@@ -92,13 +93,13 @@ def _entries_and_mappings(
     )
 
 
-def _standing(
-    request: requests.Request,
+def _requested_server(
+    scheduling: Scheduling,
     server: servers.Server,
     entries: Sequence[claim_journal.Entry],
-    thorough: bool,
-    landed: Collection[tuple[str, str]],
-) -> Standing:
+    landed: Set[tuple[str, str]],
+) -> RequestedServer:
+    request = scheduling.request
     _refuse_if_abandoned(request, entries)
     if not server.reachable:
         raise errors.RequestRefused(
@@ -109,7 +110,14 @@ def _standing(
     held = allocations.Allocations()
     if seen := [entry for entry in ours if entry.id in landed]:
         held = allocations.Allocations(seen[0].facts.claim)
-    elif thorough or ours or request.is_move or server.cell_uuid:
+    elif (
+        # A build that is new to the journal is otherwise taken to hold
+        # nothing. Placement refuses the claim if that is wrong.
+        scheduling.reads_all_allocations
+        or ours
+        or request.is_move
+        or server.cell_uuid
+    ):
         held = allocations.read(request.context, server.uuid)
     if server.is_buried:
         raise _over(f'server {server.uuid} is buried in cell0')
@@ -117,15 +125,15 @@ def _standing(
     pending = [entry for entry in ours if entry.state == claim_journal.PENDING]
     for entry in seen or reversed(ours):
         if rules.includes(held.amounts, entry.facts.claim, entry.facts.kept):
-            doubtful = [other for other in pending if other is not entry]
-            return Standing(server, held, entry.facts.kept, entry, doubtful)
+            unseen = [other for other in pending if other is not entry]
+            return RequestedServer(server, held, entry.facts.kept, entry, unseen)
 
     if _is_over(request, server, held, ours):
         raise _over(f'server {server.uuid} no longer waits for a host')
     kept: Sequence[str] = ()
     if request.is_move:
         kept = release.providers_to_keep(request.context, server, held)
-    return Standing(server, held, kept, doubtful=pending)
+    return RequestedServer(server, held, kept, unseen=pending)
 
 
 def _is_ours(

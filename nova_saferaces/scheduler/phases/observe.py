@@ -1,197 +1,99 @@
-"""Reads all that choosing needs. Claims in flight first, to miss none."""
+"""Reads all that choosing needs, in an order that can miss no claim.
+
+A claim passes from the journal to placement to its compute node's row, and
+is read in that order. One that moves on meanwhile is counted twice.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
 import time
-from typing import Any
 
-from nova_saferaces import conf
+from oslo_config import cfg
+
 from nova_saferaces import errors
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
-from nova_saferaces.scheduler import attempt as attempts
-from nova_saferaces.scheduler import sharing
-from nova_saferaces.scheduler import snapshot
-from nova_saferaces.scheduler.candidates import offers
-from nova_saferaces.scheduler.fastpath import arrivals
-from nova_saferaces.scheduler.fastpath import owner_trait
-from nova_saferaces.scheduler.fastpath import past_offers
-from nova_saferaces.scheduler.fastpath import reuse
-from nova_saferaces.scheduler.fastpath import survey as surveys
-from nova_saferaces.scheduler.hosts import source as hosts_module
-from nova_saferaces.scheduler.phases import commit
+from nova_saferaces.claims import request as requests
+from nova_saferaces.scheduler.host_manager import HostManager
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
+from nova_saferaces.scheduler.snapshot import Snapshot
 
-# How long a reading serves. Old heartbeats would look like dead hosts.
-_FRESH_FOR = 2
+CONF = cfg.CONF
 
 
 class Observer:
-    """One per scheduler worker."""
-
-    def __init__(self, host_manager: Any) -> None:
+    def __init__(self, host_manager: HostManager) -> None:
+        switches = host_manager.switches
         self._host_manager = host_manager
-        self._recent = reuse.Recent()
-        self._owner = owner_trait.OwnerTrait()
-        self._past = past_offers.PastOffers()
-        self._arrivals = arrivals.Arrivals()
-        self._surveys: sharing.Readings[surveys.Survey] = sharing.Readings()
+        self._candidates = host_manager.candidate_source
+        self._hosts = host_manager.host_source
+        self._counts_claims = switches.count_claims_in_flight
+        self._checks_groups = switches.check_groups
+        self._widens = switches.exhaustive_search
 
-    def expect(self, attempt: attempts.Attempt) -> None:
-        self._arrivals.note(attempt.began)
+    def begin(
+        self, request: requests.Request, alternate_count: int
+    ) -> Scheduling:
+        scheduling = Scheduling(
+            request,
+            alternate_count,
+            groups.group_of(request.spec) if self._checks_groups else None,
+            CONF.saferaces.max_search_results if self._widens else 0,
+        )
+        self._candidates.expect(scheduling)
+        return scheduling
 
-    def observe(
-        self, attempt: attempts.Attempt, unplaced: commit.Standings
-    ) -> snapshot.Snapshot:
-        context = attempt.request.context
-        spec = attempt.request.spec.obj_clone()
-        max_age = 0 if attempt.number else reuse.window(len(unplaced))
-        survey = self._survey(attempt)
-        manager = self._host_manager
-        with manager.current_view(_lately(attempt.began)) as aggregates:
-            with self._owner.presumed(spec, max_age) as is_presumed:
-                queries = offers.queries_for(
-                    context, spec, manager, attempt.limit
-                )
-            likely = self._past.like(queries)
-
-            def ask(may_be_shared: bool) -> offers.Candidates:
-                accounted = survey.accounted if survey else frozenset()
-                if (
-                    may_be_shared
-                    and survey
-                    and self._is_burst(attempt, likely)
-                ):
-                    self._arrivals.await_lull()
-                    accounted = survey.accounted_by_now()
-                accounted |= {entry.id for entry in attempt.unconfirmed}
-                return offers.Candidates(context, queries, accounted)
-
-            search = self._recent.search(
-                context, queries, aggregates, max_age, ask, len(likely)
+    def observe(self, scheduling: Scheduling, unplaced: Servers) -> Snapshot:
+        context = scheduling.request.context
+        spec = scheduling.request.spec.obj_clone()
+        with self._host_manager.current_view(scheduling.began) as aggregates:
+            search = self._candidates.search(
+                scheduling, spec, len(unplaced), aggregates
             )
-            # While placement works:
-            in_flight, members, since = _sort_out(
-                survey, attempt, spec, unplaced
+            in_flight, since = search.claims_in_flight()
+            members = None
+            if scheduling.group and in_flight:
+                members = _members(scheduling, unplaced, in_flight)
+                since = time.monotonic()
+            hosts = self._hosts.read(
+                context.elevated(), spec, search, since, aggregates
             )
-            reader = _HostReader(manager, context, spec, since)
-            if search.is_under_way() and manager.can_read_ahead:
-                reader.read(likely)
-            offered, is_reused = search.result()
-            if in_flight:
-                in_flight.narrow_to(offered.asked_at)
-            if not is_reused:
-                self._past.note(queries, offered.summaries)
-            source = reader.read(offered.summaries.keys())
-        hosts = source.states
-        if attempt.request.ignore_hosts:
-            # The source of an earlier evacuation destroys its copy on return.
+        usable = hosts.states
+        if scheduling.request.ignore_hosts:
+            # When the source of an earlier evacuation comes back, it destroys
+            # its copy of the server. The server holds that host until then.
             held = {p for each in unplaced.values() for p in each.held.amounts}
-            hosts = {uuid: hosts[uuid] for uuid in hosts if uuid not in held}
-        return snapshot.Snapshot(
+            usable = {u: state for u, state in usable.items() if u not in held}
+        return Snapshot(
             spec=spec,
-            candidates=offered,
-            is_reused=is_reused,
-            may_overlook=is_reused or is_presumed,
+            search=search,
+            candidates=search.candidates(),
             hosts=hosts,
-            source=source,
-            is_pure=self._host_manager.is_pure,
+            usable=usable,
             in_flight=in_flight,
+            counts_claims=self._counts_claims,
+            # The I/O of builds in flight may steer a request, not refuse it.
+            counts_io_ops=not scheduling.times_blocked,
             members=members,
             placing=unplaced.keys(),
-            shunned=attempt.shunned,
-            counts_io_ops=attempt.counts_io_ops,
+            broken_providers=scheduling.broken_providers,
         )
 
-    def _is_burst(
-        self, attempt: attempts.Attempt, likely: Collection[str]
-    ) -> bool:
-        """Whether requests are coming in that could use the same answer."""
-        return (
-            len(likely) >= reuse.MIN_PROVIDERS
-            and self._arrivals.has_any_since(attempt.began)
-            # Its peers are waiting for the group's lease, if it holds that.
-            and len(attempt.held) <= 1
-        )
 
-    def _survey(self, attempt: attempts.Attempt) -> surveys.Survey | None:
-        request = attempt.request
-
-        def take(cells: Collection[Any] | None) -> surveys.Survey:
-            look_back = self._recent.look_back()
-            return surveys.Survey(
-                inflight.InFlight(request.context, look_back, cells)
-            )
-
-        if groups.group_of(request.spec):
-            # Its members count in every cell, and must be read afresh.
-            return take(None)
-        if not conf.is_on('count_claims_in_flight'):
-            return None
-        cells = self._host_manager.cells_for(request.spec)
-        if attempt.number or attempt.is_dry_run:
-            return take(cells)
-        reading = self._surveys.of(frozenset(cell.uuid for cell in cells))
-        return reading.share(lambda: take(cells), _lately(attempt.began))
-
-
-class _HostReader:
-    """Gives the hosts as they were at some time after `since`."""
-
-    def __init__(
-        self, host_manager: Any, context: Any, spec: Any, since: float
-    ) -> None:
-        self._host_manager = host_manager
-        self._context, self._spec = context.elevated(), spec
-        self._since, self._read_at = since, time.monotonic()
-        self._providers: Collection[str] = frozenset()
-        self._hosts = hosts_module.Hosts([])
-
-    def read(self, providers: Collection[str]) -> hosts_module.Hosts:
-        if not providers:
-            return hosts_module.Hosts([])
-        is_old = time.monotonic() - self._read_at > _FRESH_FOR
-        if is_old or providers != self._providers:
-            self._hosts = self._host_manager.read_hosts(
-                self._context,
-                list(providers),
-                self._spec,
-                _lately(self._since),
-            )
-            self._providers, self._read_at = providers, time.monotonic()
-        return self._hosts
-
-
-def _sort_out(
-    survey: surveys.Survey | None,
-    attempt: attempts.Attempt,
-    spec: Any,
-    unplaced: Collection[str],
-) -> tuple[inflight.InFlight | None, groups.Members | None, float]:
-    """The claims in flight, the other members of the request's group, and
-    the time after which the hosts must be read."""
-    if not survey:
-        return None, None, time.monotonic()
-    context = attempt.request.context
-    in_flight, sorted_at = survey.sorted_out(context, not attempt.is_dry_run)
-    group = groups.group_of(spec)
-    if not group:
-        return in_flight, None, sorted_at
+def _members(
+    scheduling: Scheduling, unplaced: Servers, in_flight: inflight.InFlight
+) -> groups.Members:
     members = groups.Members(
-        context,
-        group,
+        scheduling.request.context,
+        scheduling.group,
         unplaced,
         in_flight.entries,
-        attempt.suspects,
-        attempt.is_dry_run,
+        scheduling.unjournalled_members,
+        scheduling.is_dry_run,
     )
-    if members.has_unknown_host and not attempt.request.is_forced:
+    if members.has_unknown_host and not scheduling.request.is_forced:
         raise errors.RequestRefused(
             "a group member's cell did not answer", errors.NOT_ENOUGH_HOSTS
         )
-    return in_flight, members, time.monotonic()
-
-
-def _lately(but_after: float) -> float:
-    """The earliest start of another request's reading that will do."""
-    return max(but_after, time.monotonic() - _FRESH_FOR)
+    return members

@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
+from nova import objects
+from nova.context import RequestContext
+from nova.scheduler.host_manager import HostState
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import RequestedServer
+from nova_saferaces.scheduler.snapshot import Snapshot
+from nova_saferaces.scheduler.hosts.copies import Draft
+from nova_saferaces.scheduler.candidates.offers import Candidates
 from collections.abc import Collection
 from typing import Any
 
@@ -16,7 +24,6 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import schema
-from nova_saferaces.scheduler import attempt as attempts
 from nova_saferaces.scheduler import loading
 from nova_saferaces.scheduler.phases import existing_claims
 from nova_saferaces.scheduler.phases import observe
@@ -35,16 +42,16 @@ _NOT_NAMED = 'the request names another host, or excludes this one'
 class Replay:
     def __init__(
         self,
-        context: Any,
-        spec: Any,
+        context: RequestContext,
+        spec: objects.RequestSpec,
         silent_cells: Collection[str],
         watched: Collection[str],
     ) -> None:
         """`watched` are the nodes whose filters' remarks are wanted."""
         self.steps: list[filter_steps.Step] = []
-        self.candidates: Any = None
+        self.candidates: Candidates | None = None
         #: Nova's WeighedHosts that have room, best first.
-        self.ranked: list[Any] = []
+        self.ranked: list[weights.WeighedHost] = []
         #: Each weigher's share of the weight, by node UUID.
         self.shares: dict[str, dict[str, float]] = {}
         self._watched = watched
@@ -56,28 +63,27 @@ class Replay:
         # No compute host reports to us.
         self._hosts.track_instance_changes = False
         self._hosts.start()
-        attempt = attempts.Attempt(
-            requests.Request(context, spec, [spec.instance_uuid]),
-            alternates=0,
-            is_dry_run=True,
-        )
-        with self._hosts.current_view():
+        self._observer = observe.Observer(self._hosts)
+        request = requests.Request(context, spec, [spec.instance_uuid])
+        scheduling = self._observer.begin(request, alternate_count=0)
+        scheduling.is_dry_run = True
+        with self._hosts.current_view(scheduling.began):
             self._hosts.enabled_cells = [
                 cell
                 for cell in self._hosts.enabled_cells
                 if cell.uuid not in silent_cells
             ]
-            self._run(attempt)
-            while not self.ranked and self._widens(attempt):
-                self._run(attempt)
+            self._run(scheduling)
+            while not self.ranked and self._widens(scheduling):
+                self._run(scheduling)
 
-    def _widens(self, attempt: attempts.Attempt) -> bool:
-        return bool(self.candidates and attempt.widen(self.candidates.cut_at))
+    def _widens(self, scheduling: Scheduling) -> bool:
+        return bool(self.candidates and scheduling.widen(self.candidates.cut_at))
 
-    def _run(self, attempt: attempts.Attempt) -> None:
+    def _run(self, scheduling: Scheduling) -> None:
         self.steps = []
         try:
-            snapshot = self._observe(attempt)
+            snapshot = self._observe(scheduling)
         except (errors.RequestRefused, exception.NoValidHost) as refusal:
             self._step(REQUEST, set(), str(refusal))
             return
@@ -85,14 +91,14 @@ class Replay:
         self._step(PLACEMENT, set(snapshot.candidates.by_provider), '')
         self._step(
             'cells',
-            set(snapshot.hosts),
+            set(snapshot.usable),
             'its cell is disabled, or it has no compute service',
         )
-        if conf.is_on('exhaustive_search'):
-            snapshot.drop_unmapped([h.host for h in snapshot.hosts.values()])
+        if self._hosts.switches.exhaustive_search:
+            snapshot.drop_unmapped([h.host for h in snapshot.usable.values()])
             self._step(
                 'host mappings',
-                set(snapshot.hosts),
+                set(snapshot.usable),
                 'it is not mapped to its cell; run "nova-manage cell_v2 '
                 'discover_hosts"',
             )
@@ -100,39 +106,36 @@ class Replay:
         if snapshot.in_flight:
             self._step(
                 'claims in flight',
-                filter_steps.uuids(draft.hosts),
+                set(draft.offered),
                 'claims that are on their way take its room',
             )
         self._weigh(self._filter(draft), draft)
 
-    def _observe(self, attempt: attempts.Attempt) -> Any:
-        request = attempt.request
+    def _observe(self, scheduling: Scheduling) -> Snapshot:
+        request = scheduling.request
         (uuid,) = request.instance_uuids
-        standing = existing_claims.Standing(
-            servers.Server(uuid), allocations.Allocations()
-        )
-        observer = observe.Observer(self._hosts)
-        snapshot = observer.observe(attempt, {uuid: standing})
+        server = RequestedServer(servers.Server(uuid), allocations.Allocations())
+        snapshot = self._observer.observe(scheduling, {uuid: server})
         group = requests.field(request.spec, 'instance_group')
         if group and not snapshot.members:
             # With check_groups off, the conductor would look them up.
             snapshot.members = groups.Members(request.context, group, [uuid])
         return snapshot
 
-    def _filter(self, draft: Any) -> list[Any]:
+    def _filter(self, draft: Draft) -> list[HostState]:
         handler = filter_steps.FilterHandler(self._watched)
         self._hosts.filter_handler = handler
         passed = list(
-            self._hosts.get_filtered_hosts(draft.hosts, draft.spec) or ()
+            self._hosts.get_filtered_hosts(list(map(draft.copy_of, draft.offered)), draft.spec) or ()
         )
         if handler.given is None:
             self._step('forced host', filter_steps.uuids(passed), _NOT_NAMED)
-        elif handler.given != filter_steps.uuids(draft.hosts):
+        elif handler.given != set(draft.offered):
             self._step('requested host', handler.given, _NOT_NAMED)
         self.steps += handler.steps
         return passed
 
-    def _weigh(self, hosts: list[Any], draft: Any) -> None:
+    def _weigh(self, hosts: list[HostState], draft: Draft) -> None:
         if not hosts:
             return
         self._hosts.weight_handler = handler = weights.HostWeightHandler()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import Dict, List, Tuple
+from nova.scheduler import host_manager
 import collections
 from collections.abc import Callable, Collection, Iterable, Mapping
 import contextlib
@@ -19,35 +22,40 @@ from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
 
 
+# A context that points at a cell, and the UUIDs on each of its hosts.
+_CellsServers = Tuple[nova_context.RequestContext, Dict[str, List[str]]]
+
+
 class InstanceLists:
     def __init__(
         self,
-        context: Any,
-        cells: Iterable[Any],
-        states: Collection[Any],
-        tracked: Callable[[str], Mapping[str, Any] | None],
+        context: nova_context.RequestContext,
+        cells: Iterable[objects.CellMapping],
+        states: Collection[host_manager.HostState],
+        manager: host_manager.HostManager,
     ) -> None:
-        """`tracked` gives what a compute host last reported, if anything."""
         self._context = context
         self._cells = {cell.uuid: cell for cell in cells}
         self._states = states
-        self._tracked = tracked
-        self._read: dict[Any, tuple[Any, Mapping[str, list[str]]]] = {}
+        self._manager = manager
+        self._read: dict[Hashable, _CellsServers] = {}
 
-    def __deepcopy__(self, memo: Any) -> InstanceLists:
+    def __deepcopy__(self, memo: object) -> InstanceLists:
         return self  # A filter may copy a HostState, which refers to us.
 
     @functools.cached_property
     def _cell_of(self) -> dict[str, str]:
         return {state.host: state.cell_uuid for state in self._states}
 
-    def of(self, host: str, only: frozenset[str] | None) -> dict[str, Any]:
-        reported = self._tracked(host)
-        if reported is not None:
-            return {
-                uuid: _borrowed(instance)
-                for uuid, instance in reported.items()
-            }
+    def of(
+        self, host: str, only: frozenset[str] | None = None
+    ) -> dict[str, objects.Instance]:
+        """Given `only`, it may leave out all other servers."""
+        reported = self._manager._instance_info.get(host)
+        if reported and reported.get('updated'):
+            # dict.copy is one step, which no update can interrupt.
+            tracked = reported['instances'].copy()
+            return {uuid: _lazy_copy(each) for uuid, each in tracked.items()}
         cell_uuid = self._cell_of[host]
         if (cell_uuid, only) not in self._read:
             self._read[cell_uuid, only] = self._read_cell(cell_uuid, only)
@@ -59,7 +67,7 @@ class InstanceLists:
 
     def _read_cell(
         self, cell_uuid: str, only: frozenset[str] | None
-    ) -> tuple[Any, dict[str, list[str]]]:
+    ) -> _CellsServers:
         table = servers.INSTANCES
         query = sa.select(table.c.host, table.c.uuid).where(
             table.c.deleted == 0
@@ -80,39 +88,7 @@ class InstanceLists:
             return cell_context, cell_dbs.in_cell(cell_context, read)
 
 
-def expected(instance_uuid: str) -> Any:
-    """A server that is on its way to a host, and maybe in no cell yet."""
-    context = nova_context.get_admin_context()
-    stub = objects.Instance(context, uuid=instance_uuid)
-    record = functools.lru_cache(None)(
-        lambda: _record_of(context, instance_uuid)
-    )
-    stub.obj_load_attr = lambda name: setattr(
-        stub, name, getattr(record(), name)
-    )
-    return stub
-
-
-def _record_of(context: Any, instance_uuid: str) -> Any:
-    # In this order, since the build request is deleted once it is in a cell.
-    with contextlib.suppress(exception.BuildRequestNotFound):
-        request = objects.BuildRequest.get_by_instance_uuid(
-            context, instance_uuid
-        )
-        return request.instance
-    with contextlib.suppress(exception.InstanceMappingNotFound):
-        cell = objects.InstanceMapping.get_by_instance_uuid(
-            context, instance_uuid
-        ).cell_mapping
-        if cell:
-            with nova_context.target_cell(context, cell) as cell_context:
-                return objects.Instance.get_by_uuid(
-                    cell_context, instance_uuid
-                )
-    raise exception.InstanceNotFound(instance_id=instance_uuid)
-
-
-def _borrowed(instance: Any) -> Any:
+def _lazy_copy(instance: objects.Instance) -> objects.Instance:
     """A copy to write on. Lazy loads go through the original, which keeps
     them for later requests as it does in Nova."""
     twin = object.__new__(type(instance))

@@ -1,0 +1,147 @@
+"""Takes host states from the cache, and reads them while placement works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Set
+import contextlib
+import time
+
+from nova import objects
+from nova.context import RequestContext
+from nova.scheduler.host_manager import HostManager
+from nova.scheduler.host_manager import HostState
+
+from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler.candidates.offers import AllocationRequest
+from nova_saferaces.scheduler.fastpath import host_cache
+from nova_saferaces.scheduler.fastpath import host_state
+from nova_saferaces.scheduler.fastpath import instance_lists
+from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.hosts import copies
+from nova_saferaces.scheduler.hosts import source
+from nova_saferaces.scheduler.hosts.aggregates import View
+
+
+class HostSource(source.HostSource):
+    def __init__(
+        self, manager: HostManager, runs_site_code: bool, is_subclassed: bool
+    ) -> None:
+        super().__init__(manager, runs_site_code)
+        self._is_subclassed = is_subclassed
+        self._cache = host_cache.HostCache()
+
+    def read(
+        self,
+        context: RequestContext,
+        spec: objects.RequestSpec,
+        search: interfaces.Search,
+        since: float,
+        aggregates: View | None,
+    ) -> copies.Hosts:
+        if self._is_subclassed:  # It may override how states are got.
+            hosts = super().read(context, spec, search, since, aggregates)
+            return _CheaplyCopiedHosts(hosts.states.values(), True)
+        likely, early = search.likely_providers(), None
+        # A reading in vain must cost little, so not while a cell is slow.
+        if likely and self._cache.is_prompt():
+            early = self._read(context, spec, likely, since, aggregates)
+        read_at = time.monotonic()
+        offered = search.candidates().summaries.keys()
+        if not offered:
+            return copies.Hosts((), self._runs_site_code)
+        is_fresh = source.fresh_since(read_at) == read_at
+        if early and is_fresh and offered == likely:
+            return early
+        return self._read(context, spec, offered, since, aggregates)
+
+    def host_states(
+        self,
+        context: RequestContext,
+        compute_uuids: Collection[str] | None,
+        spec: objects.RequestSpec,
+        aggregates: View | None,
+    ) -> Iterable[HostState]:
+        now, memo = time.monotonic(), copies.Memo()
+        hosts = self._read(context, spec, compute_uuids, now, aggregates)
+        states = [
+            hosts.working_copy(state, [], hosts.lists.of, memo)
+            for state in hosts.all_states
+        ]
+        return iter(states)
+
+    def _read(
+        self,
+        context: RequestContext,
+        spec: objects.RequestSpec,
+        node_uuids: Collection[str] | None,
+        since: float,
+        aggregates: View | None,
+    ) -> CachedHosts:
+        manager = self._manager
+        cells = source.cells_for(manager, spec)
+        states = self._cache.host_states(
+            context, cells, node_uuids, source.fresh_since(since)
+        )
+        lists = instance_lists.InstanceLists(context, cells, states, manager)
+        return CachedHosts(
+            states,
+            self._runs_site_code,
+            lists,
+            aggregates,
+            manager._get_aggregates_info,
+        )
+
+
+class _CheaplyCopiedHosts(copies.Hosts):
+    def working_copy(
+        self,
+        state: HostState,
+        candidates: list[AllocationRequest],
+        instances: copies.InstanceSource,
+        memo: copies.Memo,
+    ) -> HostState:
+        if type(state) is not host_state.HostState:
+            return super().working_copy(state, candidates, instances, memo)
+        twin = state._copy()
+        twin._offer(candidates, instances)
+        self._give_aggregates(twin)
+        if self._runs_site_code:
+            twin._isolate(memo)
+        return twin
+
+    def _give_aggregates(self, twin: host_state.HostState) -> None:
+        """These states have them already."""
+
+
+class CachedHosts(_CheaplyCopiedHosts):
+    """The cache's own states, which lack aggregates and instances."""
+
+    def __init__(
+        self,
+        states: Collection[HostState],
+        runs_site_code: bool,
+        lists: instance_lists.InstanceLists,
+        view: View | None,
+        aggregates_of: Callable[[str], list[objects.Aggregate]],
+    ) -> None:
+        """`aggregates_of` serves where there is no `view`."""
+        super().__init__(states, runs_site_code)
+        self.all_states, self.lists, self.view = states, lists, view
+        self._aggregates_of = aggregates_of
+
+    def instances(
+        self, spec: objects.RequestSpec, ignored: Set[str]
+    ) -> copies.InstanceSource:
+        lists, wanted = self.lists, purity.servers_of_interest(spec)
+        if self._runs_site_code or wanted is None:
+            return lists.of
+        only = wanted - ignored
+        return lambda host: lists.of(host, only) if only else {}
+
+    def _give_aggregates(self, twin: host_state.HostState) -> None:
+        if self.view:
+            shared = self.view.by_host.get(twin.host, ())
+            twin.aggregates, twin._aggregates_key = list(shared), id(shared)
+        else:
+            twin.aggregates = self._aggregates_of(twin.host)
+            twin._aggregates_key = twin.host

@@ -1,0 +1,91 @@
+"""The hosts that an attempt has read, and the copies that filters work on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Set
+import copy
+import dataclasses
+from typing import Callable, Dict
+
+from nova import objects
+from nova.scheduler.host_manager import HostState
+
+from nova_saferaces.claims import demand
+from nova_saferaces.db import claim_journal
+from nova_saferaces.scheduler.candidates import offers
+
+#: Given a host's name, returns a new dict of its instances by UUID.
+InstanceSource = Callable[[str], Dict[str, 'objects.Instance']]
+
+
+class Memo(Dict[int, object]):
+    """For `copy.deepcopy`, so that copies share what their originals do."""
+
+    def __deepcopy__(self, memo: object) -> Memo:
+        return self  # A filter may copy a HostState, which refers to us.
+
+
+class Hosts:
+    def __init__(
+        self, states: Iterable[HostState], runs_site_code: bool
+    ) -> None:
+        #: By node UUID, which Nova leaves out until a node has reported its
+        #: usage. They are never changed.
+        self.states = {state.uuid: state for state in states if state.uuid}
+        self._runs_site_code = runs_site_code
+
+    def instances(
+        self, spec: objects.RequestSpec, ignored: Set[str]
+    ) -> InstanceSource:
+        """It may leave out `ignored`, and those that nothing will look for."""
+        by_name = {state.host: state for state in self.states.values()}
+        return lambda host: dict(by_name[host].instances)
+
+    def working_copy(
+        self,
+        state: HostState,
+        candidates: list[offers.AllocationRequest],
+        instances: InstanceSource,
+        memo: Memo,
+    ) -> HostState:
+        twin = copy.copy(state)
+        twin.limits = dict(state.limits)
+        twin.instances = instances(state.host)
+        twin.allocation_candidates = copy.deepcopy(candidates)
+        twin.numa_topology, twin.pci_stats = copy.deepcopy(
+            (state.numa_topology, state.pci_stats)
+        )
+        if self._runs_site_code:  # Nova's own filters change no aggregate.
+            twin.aggregates = copy.deepcopy(state.aggregates, memo)
+        return twin
+
+
+@dataclasses.dataclass
+class Draft:
+    """All that one round of choosing works from, and may change."""
+
+    spec: objects.RequestSpec
+    server_count: int
+    room: offers.Room
+    hosts: Hosts
+    #: By node UUID, the candidates of each host that has room.
+    offered: Mapping[str, list[offers.AllocationRequest]]
+    #: By host name, other requests' claims that the host does not show yet.
+    claims: Mapping[str, list[claim_journal.Entry]]
+    #: Whether those claims add to their hosts' I/O operations.
+    counts_io_ops: bool
+    instances: InstanceSource
+    _memo: Memo = dataclasses.field(default_factory=Memo)
+
+    def copy_of(self, node_uuid: str) -> HostState:
+        """The host as it will be once the claims on it have arrived."""
+        twin = self.hosts.working_copy(
+            self.hosts.states[node_uuid],
+            self.offered[node_uuid],
+            self.instances,
+            self._memo,
+        )
+        for entry in self.claims.get(twin.host, ()):
+            if entry.facts.node_uuid == node_uuid:
+                demand.apply(entry.facts, twin, self.counts_io_ops)
+        return twin

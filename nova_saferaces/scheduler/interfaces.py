@@ -1,0 +1,105 @@
+"""Where the driver gets candidates, hosts and their ranking.
+
+Each has a plain implementation that calls Nova, in `candidates` or `hosts`,
+and one in `fastpath` that must give the same answers. The host manager picks
+between them when it is built.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from nova import objects
+from nova.context import RequestContext
+from nova.scheduler.host_manager import HostState
+
+from nova_saferaces.claims.inflight import InFlight
+from nova_saferaces.scheduler.candidates.offers import AllocationRequest
+from nova_saferaces.scheduler.candidates.offers import Candidates
+from nova_saferaces.scheduler.hosts.aggregates import View
+from nova_saferaces.scheduler.hosts.copies import Draft
+from nova_saferaces.scheduler.hosts.copies import Hosts
+from nova_saferaces.scheduler.scheduling import Scheduling
+
+
+class CandidateSource(Protocol):
+    def expect(self, scheduling: Scheduling) -> None:
+        """Told as soon as a request arrives."""
+
+    def search(
+        self,
+        scheduling: Scheduling,
+        spec: objects.RequestSpec,
+        server_count: int,
+        aggregates: View | None,
+    ) -> Search:
+        """Read the claim journal, and only then ask placement.
+
+        In that order, each claim is in at least one of the two answers.
+        Nova's request filters change `spec`.
+        """
+
+
+class Search(Protocol):
+    """One attempt's question to placement, which may still be under way."""
+
+    #: Whether the answer rests on what was learnt before the request began.
+    may_overlook: bool
+
+    def claims_in_flight(self) -> tuple[InFlight | None, float]:
+        """Other requests' claims, and the time at which they were checked.
+
+        Hosts that are read after that time show all other claims.
+        """
+
+    def likely_providers(self) -> Collection[str]:
+        """A guess at the answer, while it has not come."""
+
+    def candidates(self) -> Candidates:
+        """Waits for the answer."""
+
+    def still_offers(self, chosen: Iterable[AllocationRequest]) -> bool:
+        """Whether placement has offered these since the request began."""
+
+
+class HostSource(Protocol):
+    def read(
+        self,
+        context: RequestContext,
+        spec: objects.RequestSpec,
+        search: Search,
+        since: float,
+        aggregates: View | None,
+    ) -> Hosts:
+        """The candidates' hosts, as they were at some time after `since`."""
+
+    def host_states(
+        self,
+        context: RequestContext,
+        compute_uuids: Collection[str] | None,
+        spec: objects.RequestSpec,
+        aggregates: View | None,
+    ) -> Iterable[HostState]:
+        """The answer to Nova's `HostManager.get_host_states_by_uuids`."""
+
+
+class Ranker(Protocol):
+    def working_copies(
+        self, draft: Draft
+    ) -> AbstractContextManager[list[HostState]]:
+        """The draft's hosts, which may be changed and used only within."""
+
+    def rank(
+        self, spec: objects.RequestSpec, hosts: list[HostState], index: int
+    ) -> list[HostState]:
+        """Those that pass the filters for server `index`, best first."""
+
+    def consume(
+        self,
+        spec: objects.RequestSpec,
+        chosen: HostState,
+        hosts: list[HostState],
+    ) -> None:
+        """Put the server that `spec` names on `chosen`, one of `hosts`."""
