@@ -23,7 +23,7 @@ from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.compat import patch_set
 from nova_saferaces.compat import patches
-from nova_saferaces.scheduler.fastpath import memory
+from nova_saferaces.scheduler import memory
 from nova_saferaces.tools.status import ignored_settings
 
 CONF = cfg.CONF

@@ -16,7 +16,6 @@ from nova.compute import vm_states
 from nova.context import RequestContext
 from oslo_config import cfg
 
-from nova_saferaces import conf
 from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import rules
@@ -35,11 +34,8 @@ _LEASE_WAIT = 3
 
 
 def group_of(spec: objects.RequestSpec) -> objects.InstanceGroup | None:
-    """The request's group, if it has one that we are to check."""
     group = requests.field(spec, 'instance_group')
-    if conf.is_on('check_groups') and requests.field(group, 'uuid'):
-        return group
-    return None
+    return group if requests.field(group, 'uuid') else None
 
 
 def is_hard(group: objects.InstanceGroup | None) -> bool:

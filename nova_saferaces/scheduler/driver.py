@@ -66,7 +66,9 @@ class Driver:
     ) -> answer.Selections:
         """Each server's Selections, the claimed one first, or NoValidHost."""
         request = requests.Request(context, spec, instance_uuids)
-        alternates = CONF.scheduler.max_attempts - 1 if return_alternates else 0
+        alternates = (
+            CONF.scheduler.max_attempts - 1 if return_alternates else 0
+        )
         scheduling = self._observer.begin(request, alternates)
         with metrics.phase('total'), _as_no_valid_host(request):
             selections = self._attempt_until_done(scheduling)

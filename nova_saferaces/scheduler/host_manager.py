@@ -103,7 +103,8 @@ class HostManager(host_manager.HostManager):
         # those when asked, which is truer than Nova's copy of every server
         # and far smaller. The image weigher needs more of each.
         self._tracks_instances = (
-            self.ranker_class is not fastpath.Ranker or releases.weighs_images()
+            self.ranker_class is not fastpath.Ranker
+            or releases.weighs_images()
         )
         self.refresh_cells_caches()
         self._init_aggregates()
@@ -125,7 +126,7 @@ class HostManager(host_manager.HostManager):
 
     @contextlib.contextmanager
     def current_view(self, since: float) -> Iterator[aggregates.View | None]:
-        """Check cells and aggregates once for all that this thread does within.
+        """Check cells and aggregates once, for all this thread does within.
 
         A check that another request began after `since` will do. There is no
         view if aggregates follow Nova's fanouts.

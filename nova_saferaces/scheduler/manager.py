@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from nova import objects
-from nova.context import RequestContext
-from oslo_config import cfg
-from nova_saferaces.scheduler import memory
 import types
 from typing import TYPE_CHECKING, Any
 
 from nova import exception
+from nova import objects
 from nova.compute import utils as compute_utils
 from nova.context import RequestContext
 from nova.scheduler import manager
 from nova.scheduler import utils
+from oslo_config import cfg
 import oslo_messaging as messaging
 from oslo_serialization import jsonutils
 from oslo_service import periodic_task
 
-from nova_saferaces import conf
 from nova_saferaces import metrics
 from nova_saferaces.compat import patches
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import outages
 from nova_saferaces.recovery import sweep
+from nova_saferaces.scheduler import memory
 from nova_saferaces.scheduler import resend_server
 
 if TYPE_CHECKING:
@@ -49,7 +47,9 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
             super().__init__(*args, **kwargs)
         switches = self.host_manager.switches
         # With no driver, Nova's own code chooses and claims.
-        self._driver = driver_class(self) if switches.idempotent_claims else None
+        self._driver = (
+            driver_class(self) if switches.idempotent_claims else None
+        )
         self._sweeper = sweep.Sweeper(switches)
         self._audit_if_due = audit
         self._topic: resend_server.Topic | None = None
@@ -91,7 +91,9 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
             return answer
         return jsonutils.to_primitive([hosts[0].to_dict() for hosts in answer])
 
-    def _notify(self, context: RequestContext, spec: objects.RequestSpec, phase: str) -> None:
+    def _notify(
+        self, context: RequestContext, spec: objects.RequestSpec, phase: str
+    ) -> None:
         """Send Nova's notifications for the start or end of scheduling."""
         self.notifier.info(
             context,

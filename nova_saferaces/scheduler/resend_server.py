@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from nova.context import RequestContext
-from nova.scheduler.manager import SchedulerManager
 import threading
 import time
-from typing import Any
 
 from nova import rpc
+from nova.context import RequestContext
 from nova.objects import base
+from nova.scheduler.manager import SchedulerManager
 from oslo_log import log as logging
 import oslo_messaging as messaging
 

@@ -185,7 +185,9 @@ class Snapshot:
             listed = list_instances(host)
             found = {u: i for u, i in listed.items() if u not in members}
             for uuid in expected.get(host, ()):
-                found[uuid] = listed.get(uuid) or claimed_servers.stand_in(uuid)
+                found[uuid] = listed.get(uuid) or claimed_servers.stand_in(
+                    uuid
+                )
             return found
 
         return source

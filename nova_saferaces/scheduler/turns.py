@@ -6,7 +6,6 @@ to choose again. Whoever has waited too long goes ahead.
 
 from __future__ import annotations
 
-from oslo_config import cfg
 from collections.abc import Iterator
 import contextlib
 import fcntl
@@ -16,6 +15,8 @@ import threading
 import time
 from typing import Any
 import weakref
+
+from oslo_config import cfg
 
 CONF = cfg.CONF
 
@@ -50,7 +51,9 @@ class Turns:
             # Choosing is CPU-bound, so a worker loses nothing by this.
             if server_count <= _MOST_SERVERS:
                 # Any longer, and the heartbeats read would look like deaths.
-                wait = max(1, (CONF.service_down_time - CONF.report_interval) / 2)
+                wait = max(
+                    1, (CONF.service_down_time - CONF.report_interval) / 2
+                )
                 if self._runs_site_code:
                     wait = _SITE_CODE_PATIENCE
                 stack.enter_context(self._threads.turn(wait))

@@ -124,7 +124,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             enabled_filters=[*enabled, *self.EXTRA_FILTERS],
             group='filter_scheduler',
         )
-        # Debug logging turns the ranking shortcuts off.
+        # Their debug lines are costly to make.
         for logger in map(logging.getLogger, ('nova.filters', 'nova.weights')):
             self.addCleanup(logger.setLevel, logger.level)
             logger.setLevel(logging.INFO)
@@ -180,6 +180,15 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
         return self.useFixture(
             nova_fixtures.ServiceFixture('scheduler', host)
         ).service
+
+    def restart_schedulers(self, **options):
+        """A scheduler reads its switches only as it starts."""
+        self.options(**options)
+        for scheduler in self.schedulers:
+            scheduler.stop()
+        self.schedulers = [
+            self.start_scheduler(each.host) for each in self.schedulers
+        ]
 
     def options(self, **values):
         self.flags(group='saferaces', **values)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from nova import objects
-from nova.context import RequestContext
-from typing import TypedDict
-from nova.scheduler.host_manager import HostManager
 import collections
 from collections.abc import Collection, Iterable, Sequence
 import time
-from typing import Any
+from typing import TypedDict
 
 from nova import exception
+from nova import objects
+from nova.context import RequestContext
 from nova.scheduler import request_filter
 from nova.scheduler import utils
+from nova.scheduler.host_manager import HostManager
 from oslo_config import cfg
 
 from nova_saferaces import errors
@@ -42,7 +41,10 @@ class ProviderSummary(TypedDict):
 
 
 def queries_for(
-    context: RequestContext, spec: objects.RequestSpec, host_manager: HostManager, limit: int | None
+    context: RequestContext,
+    spec: objects.RequestSpec,
+    host_manager: HostManager,
+    limit: int | None,
 ) -> list[utils.ResourceRequest]:
     """Apply Nova's request filters to `spec` and build its queries."""
     try:
@@ -83,7 +85,9 @@ class Candidates:
         self.accounted = accounted
         self.version: str | None = None
         self.summaries: dict[str, ProviderSummary] = {}
-        self.by_provider: dict[str, list[AllocationRequest]] = collections.defaultdict(list)
+        self.by_provider: dict[str, list[AllocationRequest]] = (
+            collections.defaultdict(list)
+        )
         #: The limit that cut the answer short, if one did.
         self.cut_at: int | None = None
         self._count = 0
@@ -145,10 +149,14 @@ class Room:
     def is_untouched(self, provider: str) -> bool:
         return provider not in self._taken
 
-    def first_fit(self, candidates: Iterable[AllocationRequest]) -> AllocationRequest | None:
+    def first_fit(
+        self, candidates: Iterable[AllocationRequest]
+    ) -> AllocationRequest | None:
         return next(filter(self._fits, candidates), None)
 
-    def sample(self, candidates: Iterable[AllocationRequest], count: int) -> list[AllocationRequest]:
+    def sample(
+        self, candidates: Iterable[AllocationRequest], count: int
+    ) -> list[AllocationRequest]:
         """Up to `count` that fit, from all over the list."""
         fitting = list(filter(self._fits, candidates))
         return fitting[:: max(1, len(fitting) // count)][:count]

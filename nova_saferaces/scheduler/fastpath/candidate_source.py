@@ -70,7 +70,11 @@ class CandidateSource(source.CandidateSource):
 
         def ask(may_be_shared: bool) -> offers.Candidates:
             accounted = {entry.id for entry in scheduling.unconfirmed}
-            if journal and may_be_shared and self._is_burst(scheduling, likely):
+            if (
+                journal
+                and may_be_shared
+                and self._is_burst(scheduling, likely)
+            ):
                 self._arrivals.await_lull()
                 accounted |= journal.unsorted.accounted_by_now()
             elif journal:
@@ -90,7 +94,9 @@ class CandidateSource(source.CandidateSource):
             scheduling, answer, likely, in_flight, sorted_at, is_presumed
         )
 
-    def _is_burst(self, scheduling: Scheduling, likely: Collection[str]) -> bool:
+    def _is_burst(
+        self, scheduling: Scheduling, likely: Collection[str]
+    ) -> bool:
         """Whether requests are coming in that could use the same answer."""
         return (
             len(likely) >= reuse.MIN_PROVIDERS

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Hashable
-from nova import objects
-from nova.scheduler.filters import BaseHostFilter
-from nova_saferaces.scheduler.hosts import ranker
-from nova_saferaces.scheduler.fastpath.host_state import HostState
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 import copy
 import functools
 import itertools
-import threading
-from typing import Any
+import logging
 
+from nova import objects
 from nova.scheduler import utils
+from nova.scheduler.filters import BaseHostFilter
 
 from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.fastpath.host_state import HostState
+from nova_saferaces.scheduler.hosts import ranker
 
 # Nova's handler logs here how many hosts each filter leaves.
 _NOVAS_LOG = logging.getLogger('nova.filters')
@@ -34,7 +31,9 @@ class FilterHandler(ranker.FilterHandler):
     ) -> list[HostState] | None:
         filters, hosts = list(filters), list(objs)
         if not purity.are_cached(hosts):
-            return super().get_filtered_objects(filters, hosts, spec_obj, index)
+            return super().get_filtered_objects(
+                filters, hosts, spec_obj, index
+            )
         passed, removed = _filter(filters, hosts, spec_obj, index)
         if not passed or _NOVAS_LOG.isEnabledFor(logging.DEBUG):
             # Only for Nova's usual log lines.

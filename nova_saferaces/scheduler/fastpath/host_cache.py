@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 import dataclasses
 import datetime
 import sys
 import time
-from typing import Any
+from typing import Any, Dict
 
 from nova import context as nova_context
 from nova import objects
+from nova.context import RequestContext
 from nova.db.main import models
 from nova.scheduler import host_manager
 from oslo_log import log as logging
 import sqlalchemy as sa
 
+from nova_saferaces import threads
 from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.db import engine
-from nova_saferaces.scheduler import sharing
-from nova_saferaces.scheduler.hosts import host_state
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 
 LOG = logging.getLogger(__name__)
 
@@ -41,10 +42,11 @@ _JOINED = _NODES.outerjoin(
 _CAN_DIGEST = ('mysql', 'mariadb')
 # A node that no request has met for this long is forgotten.
 _UNUSED = 900
+# A reading that takes longer than this many seconds is slow.
 _PROMPT = 1
 
 
-def _digest(table: sa.Table) -> Any:
+def _digest(table: sa.Table) -> sa.Label:
     # Of the whole row: `updated_at` has whole seconds, from many clocks.
     columns = (sa.func.coalesce(column, '~') for column in table.c)
     return sa.func.crc32(sa.func.concat_ws('|', *columns)).label('digest')
@@ -53,7 +55,7 @@ def _digest(table: sa.Table) -> Any:
 class _Rows:
     """Statements are built once: that costs more than running them."""
 
-    def __init__(self, query: Any, key: sa.Column) -> None:
+    def __init__(self, query: sa.Select, key: sa.Column) -> None:
         self._all = query
         self._some = query.where(key.in_(sa.bindparam('keys', expanding=True)))
         # MySQL's drivers take a list as one parameter, at a third of the cost.
@@ -62,8 +64,8 @@ class _Rows:
         )
 
     def read(
-        self, conn: sa.engine.Connection, keys: Collection[Any] | None
-    ) -> list[Any]:
+        self, conn: sa.engine.Connection, keys: Collection[Hashable] | None
+    ) -> list[sa.Row]:
         if keys is None:
             return conn.execute(self._all).all()
         takes_lists = conn.dialect.driver in ('pymysql', 'mysqldb')
@@ -84,7 +86,7 @@ class _Table:
         self.digested = _Rows(live.add_columns(_digest(table)), key)
 
 
-def _index(*columns: Any) -> _Rows:
+def _index(*columns: sa.ColumnElement) -> _Rows:
     query = sa.select(*columns).select_from(_JOINED)
     return _Rows(query.where(_NODES.c.deleted == 0), _NODES.c.uuid)
 
@@ -103,9 +105,14 @@ _IDS = _index(_NODES.c.uuid, sa.null(), _SERVICES.c.id, sa.null())
 @dataclasses.dataclass
 class _Cached:
     #: A digest where the database can make one, else the row itself.
-    version: Any
+    version: object
+    #: The row, until the HostState or the service is built from it.
     value: Any
     used: float = 0
+
+
+# By a node's UUID or a service's ID.
+_Cache = Dict[Any, _Cached]
 
 
 class CellCache:
@@ -113,13 +120,13 @@ class CellCache:
 
     def __init__(self, cell_uuid: str) -> None:
         self._cell_uuid = cell_uuid
-        self._nodes: dict[str, _Cached] = {}
-        self._services: dict[int, _Cached] = {}
+        self._nodes: _Cache = {}
+        self._services: _Cache = {}
         self._no_metrics = objects.MonitorMetricList(objects=[])
 
     def current(
-        self, cell_context: Any, node_uuids: Collection[str] | None
-    ) -> dict[str, Any]:
+        self, cell_context: RequestContext, node_uuids: Collection[str] | None
+    ) -> list[HostState]:
         """Each node's state, with its service. They are not to be changed."""
         index, nodes, services = cell_dbs.in_cell(
             cell_context, lambda conn: self._read(conn, node_uuids)
@@ -127,10 +134,10 @@ class CellCache:
         now = time.monotonic()
         # Outside the transaction, since building a ComputeNode may write.
         for node_uuid, node in nodes.items():
-            if not isinstance(node.value, host_state.HostState):
+            if not isinstance(node.value, HostState):
                 node.value = self._build_state(cell_context, node.value)
                 self._nodes[node_uuid] = node
-        states = {}
+        states = []
         for node_uuid, _, service_id, _ in index:
             if service_id not in services:
                 LOG.warning('Compute node %s has no service', node_uuid)
@@ -139,15 +146,15 @@ class CellCache:
                 node.used = service.used = now
                 state = node.value
                 if state.service is not service.value:
-                    state = host_state.private_copy(state)
-                    host_state.set_service(state, service.value)
+                    state = state._copy()
+                    state._set_service(service.value)
                     node.value = state
-                states[node_uuid] = state
+                states.append(state)
         return states
 
     def _read(
         self, conn: sa.engine.Connection, node_uuids: Collection[str] | None
-    ) -> tuple[list[Any], dict[Any, _Cached], dict[Any, _Cached]]:
+    ) -> tuple[list[sa.Row], _Cache, _Cache]:
         can_digest = conn.dialect.name in _CAN_DIGEST
         index = (_DIGESTS if can_digest else _IDS).read(conn, node_uuids)
         nodes = _fresh(
@@ -170,11 +177,13 @@ class CellCache:
                 self._services[service_id] = service
         return index, nodes, services
 
-    def _build_state(self, cell_context: Any, row: Any) -> Any:
+    def _build_state(
+        self, cell_context: RequestContext, row: dict[str, object]
+    ) -> HostState:
         compute = objects.ComputeNode._from_db_object(
             cell_context, objects.ComputeNode(), row
         )
-        state = host_state.HostState(
+        state = HostState(
             compute.host, compute.hypervisor_hostname, self._cell_uuid
         )
         state._update_from_compute_node(compute)
@@ -190,12 +199,11 @@ class CellCache:
             )
         )
         if state.uuid:  # Or Nova has left it empty.
-            self._lighten(state)
+            self._shrink(state)
         return state
 
-    def _lighten(self, state: Any) -> None:
-        """Let go of what would wait for the garbage collector."""
-        # Nova's dict refers to the whole ComputeNode.
+    def _shrink(self, state: HostState) -> None:
+        # Nova's dict would keep the whole ComputeNode alive.
         state.stats = dict(state.stats or {})
         state.cpu_info = state.cpu_info and sys.intern(state.cpu_info)
         if state.metrics is not None and not len(state.metrics):
@@ -209,7 +217,7 @@ class CellCache:
 class HostCache:
     def __init__(self) -> None:
         self._cells: dict[str, CellCache] = {}
-        self._readings: sharing.Readings[dict[str, Any]] = sharing.Readings()
+        self._reads = threads.SingleFlight[list]()
         self._last_eviction = time.monotonic()
         self._began: dict[object, float] = {}
         self._last_took = 0.0
@@ -222,32 +230,29 @@ class HostCache:
 
     def host_states(
         self,
-        context: Any,
-        cells: Collection[Any],
+        context: RequestContext,
+        cells: Collection[objects.CellMapping],
         node_uuids: Collection[str] | None,
-        since: float | None = None,
-    ) -> dict[str, Any]:
-        """By node UUID, as read after `since`, or now.
-
-        They are shared, and lack their aggregates and instances.
-        """
+        since: float,
+    ) -> list[HostState]:
+        """As they were after `since`. They are shared, so copy them."""
         wanted = (
             frozenset(cell.uuid for cell in cells),
             None if node_uuids is None else frozenset(node_uuids),
         )
-        return self._readings.of(wanted).share(
-            lambda: self._read(context, cells, node_uuids), since
+        return self._reads.share(
+            lambda: self._read(context, cells, node_uuids), since, wanted
         )
 
     def _read(
         self,
-        context: Any,
-        cells: Collection[Any],
+        context: RequestContext,
+        cells: Collection[objects.CellMapping],
         node_uuids: Collection[str] | None,
-    ) -> dict[str, Any]:
+    ) -> list[HostState]:
         """As in Nova, a cell that does not answer has no hosts."""
 
-        def read(cell_context: Any) -> dict[str, Any]:
+        def read(cell_context: RequestContext) -> list[HostState]:
             uuid = cell_context.cell_uuid
             cache = self._cells.setdefault(uuid, CellCache(uuid))
             return cache.current(cell_context, node_uuids)
@@ -259,13 +264,10 @@ class HostCache:
             )
         finally:
             self._last_took = time.monotonic() - self._began.pop(read)
-        states = {}
-        for answer in answers.values():
-            states.update(answer)
         for cell_uuid in {cell.uuid for cell in cells} - answers.keys():
             LOG.warning('Cell %s gave no compute nodes', cell_uuid)
         self._evict()
-        return states
+        return [state for states in answers.values() for state in states]
 
     def _evict(self) -> None:
         """In every cell, since one that was deleted is never read again."""
@@ -279,10 +281,10 @@ class HostCache:
 def _fresh(
     conn: sa.engine.Connection,
     table: _Table,
-    cache: dict[Any, _Cached],
-    digests: dict[Any, Any],
+    cache: _Cache,
+    digests: dict[Hashable, object],
     can_digest: bool,
-) -> dict[Any, _Cached]:
+) -> _Cache:
     """The cached values that are still true, and rows for the others."""
     found = {}
     if can_digest:
@@ -301,7 +303,7 @@ def _fresh(
     return found
 
 
-def _service_dict(row: dict[str, Any]) -> Any:
+def _service_dict(row: dict[str, object]) -> host_manager.ReadOnlyDict:
     """What `dict(objects.Service)` gives, at a tenth of the cost."""
     service = {name: row[name] for name in _SERVICE_FIELDS}
     for name, value in service.items():
@@ -311,7 +313,7 @@ def _service_dict(row: dict[str, Any]) -> Any:
     return host_manager.ReadOnlyDict(service)
 
 
-def _used_since(cache: dict[Any, _Cached], when: float) -> dict[Any, _Cached]:
+def _used_since(cache: _Cache, when: float) -> _Cache:
     return {
         name: cached
         for name, cached in cache.copy().items()

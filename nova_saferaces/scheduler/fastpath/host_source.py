@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Set
-import contextlib
 import time
 
 from nova import objects

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Dict, List, Tuple
-from nova.scheduler import host_manager
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping
-import contextlib
+from collections.abc import Collection, Hashable, Iterable
 import copy
 import functools
-from typing import Any
+from typing import Dict, List, Tuple
 
 from nova import context as nova_context
-from nova import exception
 from nova import objects
+from nova.scheduler import host_manager
 import sqlalchemy as sa
 
 from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import engine
-
 
 # A context that points at a cell, and the UUIDs on each of its hosts.
 _CellsServers = Tuple[nova_context.RequestContext, Dict[str, List[str]]]

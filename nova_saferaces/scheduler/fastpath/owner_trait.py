@@ -8,12 +8,12 @@ placement.
 
 from __future__ import annotations
 
-from nova import objects
 from collections.abc import Iterator
 import contextlib
 import math
 import time
-from typing import Any
+
+from nova import objects
 
 from nova_saferaces.claims.request import field
 
@@ -25,7 +25,9 @@ class OwnerTrait:
         self._added_at = -math.inf
 
     @contextlib.contextmanager
-    def presumed(self, spec: objects.RequestSpec, max_age: float) -> Iterator[bool]:
+    def presumed(
+        self, spec: objects.RequestSpec, max_age: float
+    ) -> Iterator[bool]:
         """Run the request filters within. Yields whether it was presumed."""
         # For PCI requests the filter goes on to change their groups.
         if _TRAIT in spec.root_required or field(

@@ -7,20 +7,19 @@ class enabled, Nova's own handlers do all the work.
 
 from __future__ import annotations
 
-from nova import objects
-from typing import TypeVar
-from nova_saferaces.scheduler.fastpath.host_state import HostState
 from collections.abc import Hashable, Iterable
 import datetime
-import logging
 import operator
-from typing import Any, Callable, Optional
+from typing import Callable, Optional, TypeVar
 
+from nova import objects
 from oslo_config import cfg
 from oslo_utils import timeutils
 
 from nova_saferaces.claims.request import field
+from nova_saferaces.compat import fingerprints
 from nova_saferaces.compat import releases
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 
 CONF = cfg.CONF
 
@@ -38,8 +37,7 @@ def unknown_plugins(plugins: Iterable[object]) -> list[str]:
     return [
         each.__name__
         for each in map(type, plugins)
-        if each.__name__ not in _KEYS
-        or not each.__module__.startswith('nova.scheduler.')
+        if each.__name__ not in _KEYS or not fingerprints.is_known_plugin(each)
     ]
 
 
@@ -49,7 +47,9 @@ def are_cached(hosts: Iterable[object]) -> bool:
 
 
 def ask(
-    question: Callable[[list[HostState]], list[T]], hosts: list[HostState], key: Key
+    question: Callable[[list[HostState]], list[T]],
+    hosts: list[HostState],
+    key: Key,
 ) -> list[T]:
     """Each host's answer, from asking about one host for each key."""
     if key is None or len(hosts) <= 1:
@@ -116,7 +116,9 @@ def _always(key: Key) -> _KeyChooser:
     return lambda spec: key
 
 
-def _alike_unless(reason: Callable[[objects.RequestSpec], object]) -> _KeyChooser:
+def _alike_unless(
+    reason: Callable[[objects.RequestSpec], object],
+) -> _KeyChooser:
     return lambda spec: None if reason(spec) else _all_alike
 
 

@@ -3,21 +3,20 @@ aggregates."""
 
 from __future__ import annotations
 
-from nova.context import RequestContext
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from typing import Dict, Optional, Set, Tuple, TypeVar
-from nova_saferaces import errors
-from nova_saferaces import threads
-from nova_saferaces.scheduler.candidates.offers import AllocationRequest
-from nova_saferaces.scheduler.candidates.offers import Candidates
-from collections.abc import Iterable
 import functools
 import itertools
 import time
-from typing import Any
+from typing import Dict, Optional, Set, Tuple, TypeVar
 
+from nova.context import RequestContext
+
+from nova_saferaces import errors
+from nova_saferaces import threads
 from nova_saferaces.cloud import placement
+from nova_saferaces.scheduler.candidates.offers import AllocationRequest
+from nova_saferaces.scheduler.candidates.offers import Candidates
 
 _READS_AT_ONCE = 3
 
@@ -66,7 +65,7 @@ def still_match(
     group = candidates.queries[0]._rg_by_id.get(None)
     has_aggregates = group and (group.aggregates or group.forbidden_aggregates)
     topics = ('traits', 'aggregates') if has_aggregates else ('traits',)
-    now = _read_all(context, candidates.version, everyone, topics)
+    now = _read_all(context, str(candidates.version), everyone, topics)
     if any(now[p, 'traits'] != set(summaries[p]['traits']) for p in everyone):
         return False
     for with_root in with_roots if has_aggregates else ():
@@ -87,21 +86,16 @@ def _providers_of(candidate: AllocationRequest) -> frozenset[str]:
 
 def _read_all(
     context: RequestContext,
-    version: str | None,
+    version: str,
     providers: Iterable[str],
     topics: Iterable[str],
 ) -> _Found:
     def read(part: list[tuple[str, str]]) -> _Found:
         client, found = placement.Client(), {}
         for provider, topic in part:
-            response = client.get(
-                f'/resource_providers/{provider}/{topic}',
-                version=version,
-                global_request_id=context.global_id,
-            )
-            found[provider, topic] = (
-                set(response.json()[topic]) if response.ok else None
-            )
+            url = f'/resource_providers/{provider}/{topic}'
+            body = client.read_or_none(context, url, version)
+            found[provider, topic] = set(body[topic]) if body else None
         return found
 
     wanted = list(itertools.product(providers, topics))
@@ -129,4 +123,6 @@ def in_background(
     try:
         return threads.start(run)
     except RuntimeError as error:
-        raise errors.PlacementUnavailable(f'no thread to ask it: {error}') from None
+        raise errors.PlacementUnavailable(
+            f'no thread to ask it: {error}'
+        ) from None

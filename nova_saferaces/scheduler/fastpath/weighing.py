@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from nova import objects
-from oslo_log import log as logging
-from nova.scheduler.weights import BaseHostWeigher
-from nova_saferaces.scheduler.fastpath.host_state import HostState
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 import contextlib
@@ -13,12 +9,15 @@ import functools
 import itertools
 import operator
 import threading
-from typing import Any
 
+from nova import objects
 from nova import weights as base_weights
 from nova.scheduler import weights
+from nova.scheduler.weights import BaseHostWeigher
+from oslo_log import log as logging
 
 from nova_saferaces.scheduler.fastpath import purity
+from nova_saferaces.scheduler.fastpath.host_state import HostState
 
 LOG = logging.getLogger(__name__)
 
@@ -74,7 +73,10 @@ class _Column:
     """One weigher's raw weights and multipliers, a value for each host."""
 
     def __init__(
-        self, weigher: BaseHostWeigher, raw: Iterable[float], multipliers: Iterable[float]
+        self,
+        weigher: BaseHostWeigher,
+        raw: Iterable[float],
+        multipliers: Iterable[float],
     ) -> None:
         self._weigher = weigher
         self._raw = list(raw)
@@ -115,7 +117,9 @@ class _Column:
 class _Table:
     """The total weights of some hosts, kept true as a few of them change."""
 
-    def __init__(self, weighers: Sequence[BaseHostWeigher], hosts: list[HostState]) -> None:
+    def __init__(
+        self, weighers: Sequence[BaseHostWeigher], hosts: list[HostState]
+    ) -> None:
         self._hosts = hosts
         rows = list(map(_RAW, hosts))
         multipliers = list(map(_MULTIPLIERS, hosts))
@@ -139,7 +143,9 @@ class _Table:
             map(self._row_of.__contains__, hosts)
         )
 
-    def update(self, hosts: list[HostState], changed: list[HostState]) -> list[weights.WeighedHost]:
+    def update(
+        self, hosts: list[HostState], changed: list[HostState]
+    ) -> list[weights.WeighedHost]:
         """The WeighedHosts, in the order of `hosts`."""
         rows = [self._row_of[host] for host in changed]
         rescaled = [
@@ -178,7 +184,11 @@ def _log_weights(
         LOG.debug('%s: raw weights and multipliers %s', name, by_node)
 
 
-def _weigh(weighers: Sequence[BaseHostWeigher], hosts: list[HostState], spec: objects.RequestSpec) -> None:
+def _weigh(
+    weighers: Sequence[BaseHostWeigher],
+    hosts: list[HostState],
+    spec: objects.RequestSpec,
+) -> None:
     """Give each host its raw weights and its multipliers."""
     is_plain = purity.has_no_preferences(spec)
     unknown = []
@@ -195,7 +205,9 @@ def _weigh(weighers: Sequence[BaseHostWeigher], hosts: list[HostState], spec: ob
 
 
 def _raw_rows(
-    weighers: Sequence[BaseHostWeigher], hosts: list[HostState], spec: objects.RequestSpec
+    weighers: Sequence[BaseHostWeigher],
+    hosts: list[HostState],
+    spec: objects.RequestSpec,
 ) -> Iterable[tuple[float, ...]]:
     def raw(weigher: BaseHostWeigher, asked: list[HostState]) -> list[float]:
         return weigher.weigh_objects(
@@ -213,7 +225,9 @@ def _raw_rows(
     return zip(*columns) if columns else itertools.repeat(())
 
 
-def _multipliers(weighers: Sequence[BaseHostWeigher], hosts: list[HostState]) -> list[list[float]]:
+def _multipliers(
+    weighers: Sequence[BaseHostWeigher], hosts: list[HostState]
+) -> list[list[float]]:
     def read(asked: list[HostState]) -> list[list[float]]:
         return [[w.weight_multiplier(h) for w in weighers] for h in asked]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Any
 
 from nova import context as nova_context
 from nova import objects
@@ -46,7 +45,9 @@ class View:
 
     #: What was read. Timestamps would miss a second change in one second.
     rows: object = None
-    by_id: dict[int, objects.Aggregate] = dataclasses.field(default_factory=dict)
+    by_id: dict[int, objects.Aggregate] = dataclasses.field(
+        default_factory=dict
+    )
     #: Hosts that are in the same aggregates share one tuple.
     by_host: dict[str, tuple[objects.Aggregate, ...]] = dataclasses.field(
         default_factory=dict
@@ -87,7 +88,9 @@ def _verified(conn: sa.engine.Connection, known: View) -> View:
 
 def _build(
     aggregates: list[sa.Row], metadata: list[sa.Row], members: list[sa.Row]
-) -> tuple[dict[int, objects.Aggregate], dict[str, tuple[objects.Aggregate, ...]]]:
+) -> tuple[
+    dict[int, objects.Aggregate], dict[str, tuple[objects.Aggregate, ...]]
+]:
     hosts_of = collections.defaultdict(list)
     ids_of = collections.defaultdict(list)
     for aggregate_id, host in members:

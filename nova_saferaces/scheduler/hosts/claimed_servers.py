@@ -23,7 +23,9 @@ def stand_in(instance_uuid: str) -> objects.Instance:
     return stub
 
 
-def _record_of(context: nova_context.RequestContext, instance_uuid: str) -> objects.Instance:
+def _record_of(
+    context: nova_context.RequestContext, instance_uuid: str
+) -> objects.Instance:
     # In this order, since the build request is deleted once it is in a cell.
     with contextlib.suppress(exception.BuildRequestNotFound):
         request = objects.BuildRequest.get_by_instance_uuid(
@@ -40,5 +42,3 @@ def _record_of(context: nova_context.RequestContext, instance_uuid: str) -> obje
                     cell_context, instance_uuid
                 )
     raise exception.InstanceNotFound(instance_id=instance_uuid)
-
-

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Iterable
+import time
 
 from nova import objects
 from nova.context import RequestContext

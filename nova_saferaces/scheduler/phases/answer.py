@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import json
 from typing import List
-from nova.scheduler.host_manager import HostManager
-from nova_saferaces.db import claim_journal
-from nova_saferaces.scheduler.scheduling import Scheduling
-from nova_saferaces.scheduler.scheduling import Servers
-from nova_saferaces.scheduler.scheduling import RequestedServer
-from typing import Any
 
 from nova import objects
 from nova.scheduler.client import report
+from nova.scheduler.host_manager import HostManager
 
 from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
-from nova_saferaces.scheduler.phases import existing_claims
-
+from nova_saferaces.db import claim_journal
+from nova_saferaces.scheduler.scheduling import RequestedServer
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
 
 #: For each server, the claimed host and then the alternates.
 Selections = List[List['objects.Selection']]
@@ -32,7 +29,9 @@ def selections(
         if server.entry:
             stored = json.loads(server.entry.answer or '[]')
             wanted = stored[: scheduling.alternate_count + 1]
-            found.append(list(map(objects.Selection.obj_from_primitive, wanted)))
+            found.append(
+                list(map(objects.Selection.obj_from_primitive, wanted))
+            )
         else:
             request = scheduling.request
             found.append([_of_stock_claim(request, server, host_manager)])
@@ -42,7 +41,9 @@ def selections(
 
 
 def _of_stock_claim(
-    request: requests.Request, server: RequestedServer, host_manager: HostManager
+    request: requests.Request,
+    server: RequestedServer,
+    host_manager: HostManager,
 ) -> objects.Selection:
     """For a repeated build whose claim a stock scheduler made.
 

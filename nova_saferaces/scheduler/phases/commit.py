@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from nova_saferaces.scheduler.scheduling import Scheduling
-from nova_saferaces.scheduler.scheduling import Servers
 from collections.abc import Sequence
 import itertools
-import json
-from typing import Any, Mapping
-import uuid
-
-from nova import objects
 
 from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.claims import groups
-from nova_saferaces.claims import release
 from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.db import claim_journal
-from nova_saferaces.scheduler import alternates
 from nova_saferaces.scheduler.phases import existing_claims
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
 
 # A write fails if any of its providers changes meanwhile, and placement's own
 # retry gets through only for a single provider.
@@ -89,7 +82,9 @@ def _write(
     )
 
 
-def check_group(scheduling: Scheduling, members: groups.Members | None) -> None:
+def check_group(
+    scheduling: Scheduling, members: groups.Members | None
+) -> None:
     """Undo the claims if a member that we could not see got there first."""
     if not members:
         return
@@ -113,6 +108,8 @@ def confirm(scheduling: Scheduling) -> None:
     if scheduling.unconfirmed:
         existing_claims.check_still_wanted(scheduling.request)
         claim_journal.set_state(
-            scheduling.unconfirmed, claim_journal.CLAIMED, scheduling.held_leases
+            scheduling.unconfirmed,
+            claim_journal.CLAIMED,
+            scheduling.held_leases,
         )
         scheduling.unconfirmed = []

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
-from nova_saferaces import conf
-from nova_saferaces.claims import groups
-from nova_saferaces.scheduler.scheduling import Scheduling
-from nova_saferaces.scheduler.scheduling import Servers
-from nova_saferaces.scheduler.scheduling import RequestedServer
 import collections
-from collections.abc import Collection, Iterable, Sequence
-import dataclasses
-import json
-from typing import Any
+from collections.abc import Iterable, Sequence, Set
 
-from nova import objects
-
+from nova_saferaces import conf
 from nova_saferaces import errors
+from nova_saferaces.claims import groups
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims import rules
@@ -24,6 +15,9 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
+from nova_saferaces.scheduler.scheduling import RequestedServer
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.scheduling import Servers
 
 
 class Finder:
@@ -126,7 +120,9 @@ def _requested_server(
     for entry in seen or reversed(ours):
         if rules.includes(held.amounts, entry.facts.claim, entry.facts.kept):
             unseen = [other for other in pending if other is not entry]
-            return RequestedServer(server, held, entry.facts.kept, entry, unseen)
+            return RequestedServer(
+                server, held, entry.facts.kept, entry, unseen
+            )
 
     if _is_over(request, server, held, ours):
         raise _over(f'server {server.uuid} no longer waits for a host')

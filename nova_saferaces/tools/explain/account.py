@@ -114,6 +114,8 @@ class Account:
     def _about_placement(self) -> str:
         candidates = self._replay.candidates
         text = self._conditions.query()
+        if not candidates:
+            return text
         if candidates.cut_at:
             return f'{text}; cut short by the limit'
         rejection = not candidates.summaries and self._conditions.rejection()

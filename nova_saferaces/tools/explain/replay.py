@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-from nova import objects
-from nova.context import RequestContext
-from nova.scheduler.host_manager import HostState
-from nova_saferaces.scheduler.scheduling import Scheduling
-from nova_saferaces.scheduler.scheduling import RequestedServer
-from nova_saferaces.scheduler.snapshot import Snapshot
-from nova_saferaces.scheduler.hosts.copies import Draft
-from nova_saferaces.scheduler.candidates.offers import Candidates
 from collections.abc import Collection
-from typing import Any
 
 from nova import exception
+from nova import objects
+from nova.context import RequestContext
 from nova.scheduler import weights
+from nova.scheduler.host_manager import HostState
 from oslo_config import cfg
 
 from nova_saferaces import conf
@@ -25,8 +19,12 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import schema
 from nova_saferaces.scheduler import loading
-from nova_saferaces.scheduler.phases import existing_claims
+from nova_saferaces.scheduler.candidates.offers import Candidates
+from nova_saferaces.scheduler.hosts.copies import Draft
 from nova_saferaces.scheduler.phases import observe
+from nova_saferaces.scheduler.scheduling import RequestedServer
+from nova_saferaces.scheduler.scheduling import Scheduling
+from nova_saferaces.scheduler.snapshot import Snapshot
 from nova_saferaces.tools.explain import filter_steps
 
 CONF = cfg.CONF
@@ -78,7 +76,9 @@ class Replay:
                 self._run(scheduling)
 
     def _widens(self, scheduling: Scheduling) -> bool:
-        return bool(self.candidates and scheduling.widen(self.candidates.cut_at))
+        return bool(
+            self.candidates and scheduling.widen(self.candidates.cut_at)
+        )
 
     def _run(self, scheduling: Scheduling) -> None:
         self.steps = []
@@ -114,7 +114,9 @@ class Replay:
     def _observe(self, scheduling: Scheduling) -> Snapshot:
         request = scheduling.request
         (uuid,) = request.instance_uuids
-        server = RequestedServer(servers.Server(uuid), allocations.Allocations())
+        server = RequestedServer(
+            servers.Server(uuid), allocations.Allocations()
+        )
         snapshot = self._observer.observe(scheduling, {uuid: server})
         group = requests.field(request.spec, 'instance_group')
         if group and not snapshot.members:
@@ -126,7 +128,10 @@ class Replay:
         handler = filter_steps.FilterHandler(self._watched)
         self._hosts.filter_handler = handler
         passed = list(
-            self._hosts.get_filtered_hosts(list(map(draft.copy_of, draft.offered)), draft.spec) or ()
+            self._hosts.get_filtered_hosts(
+                list(map(draft.copy_of, draft.offered)), draft.spec
+            )
+            or ()
         )
         if handler.given is None:
             self._step('forced host', filter_steps.uuids(passed), _NOT_NAMED)

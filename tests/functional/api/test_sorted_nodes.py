@@ -52,10 +52,11 @@ class RefusedCalls(test_aggregates.AggregateTestCase):
         )
         self.assert_refusal_keeps(['node'], 500, self.add)
 
-    def test_a_remove_whose_reply_is_lost(self):
+    def test_a_remove_whose_reply_is_lost_is_not_refused(self):
         self.add(self.aggregate, 'host0')
         self.by_hand(placement.Client.aggregate_remove_host)
         self.wire.on(
             lambda method, url: method == 'put', faults.once(faults.lose_reply)
         )
-        self.assert_refusal_keeps(['host0'], 503, self.remove)
+        self.assertEqual(200, self.remove(self.aggregate, 'host0').status_code)
+        self.assertEqual([], self.in_placement(self.aggregate))

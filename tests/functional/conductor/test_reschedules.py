@@ -122,7 +122,7 @@ class Alternates(RescheduleTestCase):
             self.assertEqual([free], [h.service_host for h in hosts[1:]])
 
     def test_switched_off_siblings_hosts_are_no_alternates(self):
-        self.options(spread_alternates=False)
+        self.restart_schedulers(spread_alternates=False)
         answer = self.select(self.spec(), base.new_uuids(3))
         self.assertEqual([1, 1, 1], [len(hosts) for hosts in answer])
 

@@ -37,8 +37,7 @@ class TimeoutTestCase(base.Cloud):
 
     def use_stock_scheduling(self):
         if self.protected:
-            self.schedulers[0].manager._close_topic()
-            self.options(idempotent_claims=False)
+            self.restart_schedulers(idempotent_claims=False)
 
 
 class Builds(TimeoutTestCase):

@@ -58,9 +58,12 @@ class Cloud(base.Cloud):
     def setUp(self):
         super().setUp()
         self.context = nova_context.get_admin_context()
-        self.ours = self.schedulers[0].manager
         self.nodes = {}
         self._cells = {}
+
+    @property
+    def ours(self):
+        return self.schedulers[0].manager
 
     def stock(self):
         """A scheduler that has just read the aggregates."""

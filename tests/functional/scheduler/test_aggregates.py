@@ -1,4 +1,5 @@
 import functools
+import time
 
 from nova import objects
 from nova.db.api import api as api_db
@@ -114,7 +115,7 @@ class Fanouts(base.Cloud):
         for host in self.hosts:
             self.change('add_host', host)
         host_manager = self.schedulers[0].manager.host_manager
-        with host_manager.current_view() as first:
+        with host_manager.current_view(time.monotonic()) as first:
             pass
         selects = []
 
@@ -122,14 +123,14 @@ class Fanouts(base.Cloud):
             selects.extend([statement] * ('FROM' in statement))
 
         sa.event.listen(api_db.get_engine(), 'before_cursor_execute', note)
-        with host_manager.current_view() as second:
+        with host_manager.current_view(time.monotonic()) as second:
             pass
 
         self.assertIs(first, second)
         self.assertEqual(5, len(selects))
 
     def test_switched_off_it_follows_the_fanouts(self):
-        self.options(verify_aggregates=False)
+        self.restart_schedulers(verify_aggregates=False)
         self.change('add_host', 'host0')
         self.assert_every_scheduler_offers([])
         self.deliver()

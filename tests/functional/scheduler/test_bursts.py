@@ -18,9 +18,11 @@ from tests.functional import interleave
 class BurstTestCase(base.Cloud):
     SCHEDULERS = 2
 
+    def configure(self):
+        self.options(candidate_reuse=0)
+
     def burst(self, count, spec):
         """Requests that all read the cloud before any of them claims."""
-        self.options(candidate_reuse=0)
         self.flags(executor_thread_pool_size=100)
         meeting = self.meeting(count)
         self.wire.on(faults.is_search, meeting.after)
@@ -67,7 +69,7 @@ class Weighing(BurstTestCase):
         self.assertEqual([2, 5], sorted(chosen.values()))
 
     def test_switched_off_a_burst_herds(self):
-        self.options(count_claims_in_flight=False)
+        self.restart_schedulers(count_claims_in_flight=False)
         self.assertEqual([6], list(self.burst(6, self.spec()).values()))
 
     def test_a_claim_counts_until_its_host_reports_it_and_then_once(self):

@@ -145,7 +145,7 @@ class Repeats(ClaimTestCase):
         self.assert_claimed_once(uuids, self.outcome(spec, uuids, context))
 
     def test_switched_off_it_is_stock(self):
-        self.options(idempotent_claims=False)
+        self.restart_schedulers(idempotent_claims=False)
         uuids = base.new_uuids(1)
         ((first, *_),) = self.outcome(self.spec(), uuids)
         self.outcome(self.spec(ignore_hosts=[first]), uuids)

@@ -13,7 +13,6 @@ from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db.tables import CLAIMS
-from nova_saferaces.scheduler.phases import commit
 from nova_saferaces.scheduler.phases import decide
 from tests.functional import base
 from tests.functional import faults
@@ -130,7 +129,9 @@ class ParallelBoots(GroupTestCase):
         self.assertEqual([3] * 10, costs)
 
     def test_switched_off_members_collide(self):
-        self.options(check_groups=False, count_claims_in_flight=False)
+        self.restart_schedulers(
+            check_groups=False, count_claims_in_flight=False
+        )
         group = self.make_group('anti-affinity')
         self.assertEqual([2], self.boot_in_parallel(2, group))
 
@@ -147,8 +148,8 @@ class WithoutTheLease(GroupTestCase):
     def choose_blindly(self, count, policy):
         """Each has chosen a host before any has written its choice."""
         group = self.make_group_whose_lease_is_taken(policy)
-        self.options(count_claims_in_flight=False)
-        self.wrap(commit, 'reserve', self.meeting(count).before)
+        self.restart_schedulers(count_claims_in_flight=False)
+        self.wrap(claim_journal, 'add', self.meeting(count).before)
         return self.boot_in_parallel(count, group)
 
     def test_anti_affinity(self):
@@ -186,7 +187,7 @@ class WithoutTheLease(GroupTestCase):
         group = self.make_group_whose_lease_is_taken('affinity')
         chosen, giving_way = interleave.Gate(), interleave.Gate()
         self.prefer('host1')
-        self.wrap(commit, 'reserve', chosen.before)
+        self.wrap(claim_journal, 'add', chosen.before)
         self.ask_to_boot(hints=group)
         chosen.wait_until_reached()
         self.prefer('host0')
@@ -202,7 +203,7 @@ class WithoutTheLease(GroupTestCase):
                 giving_way.open()
 
         self.prefer('host1')
-        self.wrap(decide.Reserver, 'reserve', open_the_gate)
+        self.wrap(decide.Decider, 'decide', open_the_gate)
         self.ask_to_boot(hints=group)
 
         self.assertEqual({'host0': 3}, self.servers_by_host())
@@ -217,7 +218,7 @@ class WithoutTheLease(GroupTestCase):
         a_while_ago = CLAIMS.c.created_at - 10000
         engine.change(CLAIMS.update().values(created_at=a_while_ago))
         self.prefer('host1')
-        self.wrap(decide.Reserver, 'reserve', observed.before)
+        self.wrap(decide.Decider, 'decide', observed.before)
         self.ask_to_boot(hints=group)
         observed.wait_until_reached()
 
@@ -300,10 +301,10 @@ class Counting(GroupTestCase):
         self.set_service('host1', status='disabled')
         unmapped = interleave.Gate()
         self.wrap(type(self.tasks), '_schedule_instances', unmapped.after)
-        self.options(idempotent_claims=False)
+        self.restart_schedulers(idempotent_claims=False)
         self.ask_to_boot(hints=self.group)
         unmapped.wait_until_reached()
-        self.options(idempotent_claims=True)
+        self.restart_schedulers(idempotent_claims=True)
 
         second = self.boot(hints=self.group)
         unmapped.open()

@@ -34,7 +34,9 @@ class Search(base.Cloud):
         flavor, _ = self.flavor_for_the_last_host()
         self.options(max_search_results=1)
         self.assertEqual([], self.hosts_offered(flavor))
-        self.options(max_search_results=100, exhaustive_search=False)
+        self.restart_schedulers(
+            max_search_results=100, exhaustive_search=False
+        )
         self.assertEqual([], self.hosts_offered(flavor))
 
     @base.race

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import logging
 import random
 
 import fixtures
@@ -10,11 +11,13 @@ from nova.scheduler import filters
 from nova.scheduler import host_manager as stock_host_manager
 from nova.scheduler import weights
 from nova.scheduler.filters import compute_filter
+from nova.scheduler.filters import image_props_filter
 from nova.scheduler.weights import ram
 
 from nova_saferaces.scheduler import host_manager
 from nova_saferaces.scheduler.fastpath import purity
 from nova_saferaces.scheduler.fastpath import reuse
+from nova_saferaces.scheduler.fastpath import weighing
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -214,15 +217,15 @@ class WhatCountsAsPure(synthetic.Cloud):
     def test_not_a_subclass_of_novas_even_under_the_same_name(self):
         for stock in (compute_filter.ComputeFilter, ram.RAMWeigher):
             own = type(stock.__name__, (stock,), {'__module__': __name__})
-            self.assertTrue(purity.are_pure([stock()]))
-            self.assertFalse(purity.are_pure([stock(), own()]))
+            unknown = purity.unknown_plugins([stock(), own()])
+            self.assertEqual([stock.__name__], unknown)
 
     def test_not_a_sites_host_manager(self):
         class SiteHostManager(host_manager.HostManager):
             pass
 
-        self.assertTrue(host_manager.HostManager().is_pure)
-        self.assertFalse(SiteHostManager().is_pure)
+        self.assertFalse(host_manager.HostManager().runs_site_code)
+        self.assertTrue(SiteHostManager().runs_site_code)
 
     def test_a_sites_host_state_class_is_used(self):
         class SiteHostState(stock_host_manager.HostState):
@@ -250,7 +253,22 @@ class WhatCountsAsPure(synthetic.Cloud):
 
         self.assertEqual({'mine': None}, state.instances)
 
-    def test_novas_own_weigh_only_the_host_that_changed(self):
+    def test_a_patched_filter_of_novas_is_asked_about_every_host(self):
+        self.wrap(
+            image_props_filter.ImagePropertiesFilter,
+            'host_passes',
+            lambda real, _, state, spec: state.host != 'b',
+        )
+        self.restart_schedulers()
+        for host in 'abc':
+            self.add_host(host)
+
+        self.assertEqual(['a', 'c'], sorted(self.offered()))
+        self.assertIn(
+            'are patched: ImagePropertiesFilter', self.stdlog.logger.output
+        )
+
+    def assert_only_the_host_that_changed_is_weighed_again(self):
         for host in 'abcde':
             self.add_host(host)
         weighed = []
@@ -266,3 +284,18 @@ class WhatCountsAsPure(synthetic.Cloud):
         self.assertEqual(
             sorted([*'abcde', *base.first_hosts(answer)]), sorted(weighed)
         )
+
+    def test_novas_own_weigh_only_the_host_that_changed(self):
+        self.assert_only_the_host_that_changed_is_weighed_again()
+
+    def test_debug_logging_changes_only_the_log(self):
+        filters_log, weights_log = (
+            self.useFixture(fixtures.FakeLogger(name, logging.DEBUG))
+            for name in ('nova.filters', weighing.__name__)
+        )
+        self.useFixture(fixtures.FakeLogger('nova.weights', logging.DEBUG))
+
+        self.assert_only_the_host_that_changed_is_weighed_again()
+
+        self.assertIn('ComputeFilter returned 5 host(s)', filters_log.output)
+        self.assertIn('RAMWeigher: raw weights', weights_log.output)

@@ -6,6 +6,7 @@ from nova import exception
 from nova import objects
 from nova.scheduler import filters
 
+from nova_saferaces.scheduler.phases import observe
 from tests.functional import base
 from tests.functional import faults
 from tests.functional import interleave
@@ -77,7 +78,9 @@ class Snapshots(base.Cloud):
         self.assert_survives_an_update_while_iterating()
 
     def test_nor_does_it_without_the_host_cache(self):
-        self.options(cache_hosts=False)
+        self.restart_schedulers(cache_hosts=False)
+        self.manager = self.schedulers[0].manager
+        self.report(*self.running)
         self.assert_survives_an_update_while_iterating()
 
     @base.race
@@ -146,16 +149,14 @@ class Snapshots(base.Cloud):
 class MixedBurst(base.Cloud):
     """Launchpad 1739323, whose KeyError upstream fixed in Nova 17."""
 
+    def configure(self):
+        self.options(candidate_reuse=0)
+
     def test_one_large_and_eleven_small_boots_are_all_active(self):
         large = self.make_flavor(vcpus=6, memory_mb=4096)
         meeting = self.meeting(12)
         self.wire.on(faults.is_search, meeting.after)
-        self.wrap(
-            type(self.schedulers[0].manager.host_manager),
-            'read_hosts',
-            self.meeting(12).after,
-        )
-        self.options(candidate_reuse=0)
+        self.wrap(observe.Observer, 'observe', self.meeting(12).after)
 
         interleave.at_once(
             functools.partial(self.ask_to_boot, large),

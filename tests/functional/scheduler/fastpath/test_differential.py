@@ -1,6 +1,7 @@
 """On random clouds, our scheduler decides what Nova's own would."""
 
 import collections
+import contextlib
 import random
 import types
 
@@ -12,10 +13,11 @@ from nova.scheduler import manager as stock_manager
 from nova.scheduler import weights
 from oslo_config import cfg
 
+from nova_saferaces.db import claim_journal
+from nova_saferaces.scheduler import fastpath
+from nova_saferaces.scheduler import turns
 from nova_saferaces.scheduler.fastpath import purity
-from nova_saferaces.scheduler.hosts import host_state
-from nova_saferaces.scheduler.phases import commit
-from nova_saferaces.scheduler.phases import decide
+from nova_saferaces.scheduler.fastpath import ranker
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -159,14 +161,14 @@ class InTreePlugins(Comparison):
         )
 
     def test_with_group_checks_off(self):
-        self.options(check_groups=False)
+        self.restart_schedulers(check_groups=False)
         self.compare(seed=4)
 
     def test_every_in_tree_plugin_takes_the_shortcuts(self):
         plugins = [*filters.all_filters(), *weights.all_weighers()]
-        unknown = [p.__name__ for p in plugins if not purity.are_pure([p()])]
+        unknown = purity.unknown_plugins(plugin() for plugin in plugins)
         self.assertEqual([], unknown)
-        self.assertTrue(self.ours.host_manager.is_pure)
+        self.assertIs(fastpath.Ranker, self.ours.host_manager.ranker_class)
 
 
 class WithWeightsFromEarlierRequests(Comparison):
@@ -180,13 +182,27 @@ class WithWeightsFromEarlierRequests(Comparison):
     def test_default_options(self):
         borrowed = []
 
-        def note(real, twin, *args):
-            borrowed.append(twin.host)
-            return real(twin, *args)
+        def note(real, *args):
+            kept = real(*args)
+            borrowed.extend(kept)
+            return kept
 
-        self.wrap(host_state, 'clear_marks', note)
+        self.wrap(ranker._Copies, 'unchanged_in', note)
         self.compare(seed=7)
         self.assertGreater(len(borrowed), 10)
+
+
+class OnThePlainPath(Comparison):
+    def configure(self):
+        super().configure()
+        self.options(cache_hosts=False)
+
+    def test_default_options(self):
+        manager = self.ours.host_manager
+        used = manager.host_source, manager.candidate_source
+        for each in (*map(type, used), manager.ranker_class):
+            self.assertNotIn('fastpath', each.__module__)
+        self.compare(seed=1)
 
 
 class WithASiteFilter(Comparison):
@@ -222,7 +238,7 @@ class HostsOfSeveralNodes(synthetic.Cloud):
 
 class ClaimsInFlight(synthetic.Cloud):
     def test_they_hide_no_running_member_when_group_checks_are_off(self):
-        self.options(check_groups=False)
+        self.restart_schedulers(check_groups=False)
         for host, free in (('a', 8000), ('b', 4000), ('c', 512)):
             self.add_host(host, free_ram_mb=free)
         self.flags(ram_weight_multiplier=100, group='filter_scheduler')
@@ -244,10 +260,8 @@ class ClaimsInFlight(synthetic.Cloud):
                 self.select(rivals.pop(), base.new_uuids(1))
             return real(*args)
 
-        self.wrap(commit, 'reserve', let_a_rival_in)
+        self.wrap(claim_journal, 'add', let_a_rival_in)
         # As if the rival came to another worker.
-        self.useFixture(
-            fixtures.MockPatchObject(decide, '_MOST_SERVERS_IN_TURN', 0)
-        )
+        self.patch(turns.Turns, 'turn', lambda *_: contextlib.nullcontext())
 
         self.assertEqual(['b', 'c', 'a'], self.offered())

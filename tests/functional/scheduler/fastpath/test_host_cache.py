@@ -14,10 +14,11 @@ from oslo_db import exception as db_exc
 from oslo_utils import timeutils
 import sqlalchemy as sa
 
+from nova_saferaces import threads
 from nova_saferaces.cloud import cells
-from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler.fastpath import host_cache
-from nova_saferaces.scheduler.hosts import host_state
+from nova_saferaces.scheduler.fastpath import host_state
+from nova_saferaces.scheduler.hosts import copies
 from tests.functional import interleave
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -122,9 +123,9 @@ class Freshness:
     def test_a_site_filter_that_adds_a_metric_changes_one_host(self):
         for host in 'ab':
             self.add_host(host)
-        copies, states = host_state.Copies(), self.states()
+        memo, states = copies.Memo(), self.states()
         for state in states.values():
-            host_state.isolate(state, copies)
+            state._isolate(memo)
 
         states['a'].metrics.objects.append(objects.MonitorMetric())
 
@@ -197,7 +198,7 @@ class WithRows(Freshness, Cached):
 
         self.wrap(host_cache.HostCache, '_read', read)
         self.wrap(host_cache.HostCache, 'host_states', share)
-        self.useFixture(fixtures.MockPatchObject(sharing, '_PATIENCE', 60))
+        self.useFixture(fixtures.MockPatchObject(threads, '_SHARING_WAIT', 60))
         first = interleave.start(self.states)
         gate.wait_until_reached()
         self.update_service('a', disabled=True)
@@ -221,7 +222,7 @@ class WithRows(Freshness, Cached):
         for _ in range(2):
             self.states()
 
-        caches = self.ours.host_manager._cache._cells.values()
+        caches = self.ours.host_manager.host_source._cache._cells.values()
         self.assertEqual(
             [(0, 0), (1, 1)],
             sorted((len(c._nodes), len(c._services)) for c in caches),

@@ -24,9 +24,11 @@ AVX2 = 'HW_CPU_X86_AVX2'
 class Reuse(synthetic.Cloud):
     """Of hosts a to d, an earlier one has more memory and weighs better."""
 
+    def configure(self):
+        self.options(candidate_reuse=60)
+
     def setUp(self):
         super().setUp()
-        self.options(candidate_reuse=60)
         self.patch(reuse, 'MIN_PROVIDERS', 2)
         for number, host in enumerate('abcd'):
             self.add_host(host, traits=[AVX2], free_ram_mb=8000 - number)
@@ -60,7 +62,7 @@ class Reuse(synthetic.Cloud):
         self.assertEqual(2, self.searches())
 
     def test_none_is_reused_with_a_window_of_zero(self):
-        self.options(candidate_reuse=0)
+        self.restart_schedulers(candidate_reuse=0)
         for _ in range(2):
             self.offered()
         self.assertEqual(2, self.searches())
@@ -78,7 +80,7 @@ class Reuse(synthetic.Cloud):
     def test_a_slow_answer_is_reused_for_the_whole_window(self):
         real, delay = time.monotonic, []
         self.patch(reuse.time, 'monotonic', lambda: real() + sum(delay))
-        self.options(candidate_reuse=5)
+        self.restart_schedulers(candidate_reuse=5)
 
         def slow(send):
             delay.append(6)
@@ -90,7 +92,7 @@ class Reuse(synthetic.Cloud):
     def test_requests_at_once_share_one_search(self):
         # The first search waits until all have come to ask.
         meeting = self.meeting(4)
-        self.wrap(reuse.Recent, 'search', meeting.before)
+        self.wrap(reuse.RecentAnswers, 'answer', meeting.before)
         answers = interleave.at_once(
             *(
                 functools.partial(self.select, self.spec(), [server])
@@ -171,7 +173,7 @@ class Reuse(synthetic.Cloud):
 
     def test_those_that_shared_a_failed_search_make_their_own(self):
         meeting = self.meeting(4)
-        self.wrap(reuse.Search, 'result', meeting.before)
+        self.wrap(reuse.Answer, 'result', meeting.before)
 
         def fail_when_all_wait(send):
             meeting.arrive()

@@ -10,10 +10,11 @@ from nova import objects
 from nova.scheduler import request_filter
 from nova.virt import hardware
 
+from nova_saferaces import threads
 from nova_saferaces.claims import inflight
-from nova_saferaces.scheduler import sharing
 from nova_saferaces.scheduler.fastpath import host_cache
 from nova_saferaces.scheduler.fastpath import reuse
+from nova_saferaces.scheduler.hosts import source
 from nova_saferaces.scheduler.phases import observe
 from tests.functional import base
 from tests.functional import faults
@@ -108,7 +109,7 @@ class Sharing(synthetic.Cloud):
             meanwhile()
             return response
 
-        self.wrap(reuse.Search, 'result', result)
+        self.wrap(reuse.Answer, 'result', result)
         self.wire.on(faults.is_search, search)
 
     def test_hosts_read_during_a_slow_search_are_read_again(self):
@@ -150,7 +151,7 @@ class Sharing(synthetic.Cloud):
             earlier.result(60)
             return real(*args)
 
-        self.wrap(observe.Observer, '_survey', let_it_end)
+        self.wrap(observe.Observer, 'observe', let_it_end)
 
         self.assertEqual(['c', 'a', 'b'], self.offered())
 
@@ -168,7 +169,7 @@ class Sharing(synthetic.Cloud):
 
         self.assertEqual(['b', 'c', 'a'], self.offered())
 
-    def test_requests_at_once_share_a_survey_but_not_a_host(self):
+    def test_requests_at_once_share_a_journal_read_but_not_a_host(self):
         self.select(self.spec(), base.new_uuids(1))
         sortings = []
 
@@ -176,9 +177,9 @@ class Sharing(synthetic.Cloud):
             sortings.append(None)
             return real(*args)
 
-        self.useFixture(fixtures.MockPatchObject(observe, '_FRESH_FOR', 60))
-        self.useFixture(fixtures.MockPatchObject(sharing, '_PATIENCE', 60))
-        self.wrap(observe.Observer, '_survey', self.meeting(2).before)
+        self.useFixture(fixtures.MockPatchObject(source, '_FRESH_FOR', 60))
+        self.useFixture(fixtures.MockPatchObject(threads, '_SHARING_WAIT', 60))
+        self.wrap(observe.Observer, 'observe', self.meeting(2).before)
         self.wrap(inflight.InFlight, 'sort_out', count)
         interleave.at_once(
             *(
@@ -193,7 +194,7 @@ class Sharing(synthetic.Cloud):
 
     def test_presuming_the_owner_trait_changes_no_query(self):
         for window in (0, 60):
-            self.options(candidate_reuse=window)
+            self.restart_schedulers(candidate_reuse=window)
             self.offered()
         asked = {url for _, url, _ in self.wire.calls if 'candidates' in url}
         self.assertEqual(1, len(asked))
@@ -201,7 +202,8 @@ class Sharing(synthetic.Cloud):
     def test_a_recent_owner_check_is_reused_but_refuses_nobody(self):
         if not hasattr(request_filter, '_should_filter_by_owner'):
             self.skipTest('Nova requires OWNER_NOVA from release 34')
-        self.options(candidate_reuse=60)
+        self.restart_schedulers(candidate_reuse=60)
+        self.offered()
         checks = []
 
         def not_upgraded(real, context):

@@ -7,7 +7,7 @@ import unittest
 # In a process of its own, since glibc never gives up an arena.
 WORKER = """
 import ctypes, sys, threading
-from nova_saferaces.scheduler.fastpath import memory
+from nova_saferaces.scheduler import memory
 
 if 'tuned' in sys.argv:
     memory.share_one_arena()
