@@ -1,6 +1,6 @@
 """A private OpenStack cloud of real processes, on loopback.
 
-See docs/lab.md.
+See docs/dev/lab.md.
 """
 
 from lab.cloud import Lab

@@ -8,7 +8,7 @@ import sys
 import testtools
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / 'README.md', *(ROOT / 'docs').glob('*.md')]
+PAGES = [ROOT / 'README.md', *(ROOT / 'docs').rglob('*.md')]
 
 
 class DocsTest(testtools.TestCase):
