@@ -34,12 +34,21 @@ def _every_node_follows_its_host(call, stock, ours):
     return stock.statuses == [200] and ours == ([200], expected)
 
 
-def _a_move_holds_both_ends(call, overlap, refused_on_stock):
+def _a_move_holds_both_ends(call, overlap, ours, on_stock):
     """Room and quota that are free before it and after it are taken."""
     moves = ('live_migrate', 'migrate', 'resize', 'revert', 'confirm')
-    return call in refused_on_stock and any(
+    return call in on_stock and any(
         other.operation in moves
         for other in overlap.calls
+        if other is not call
+    )
+
+
+def _an_accepted_request_failed_later(call, overlap, ours, on_stock):
+    """Nobody could know that it would give its quota back."""
+    return ours[call] == 'HTTP 403' and any(
+        not why.startswith('HTTP')
+        for other, why in ours.items()
         if other is not call
     )
 
@@ -53,10 +62,14 @@ DIFFERENCES = (
 )
 
 #: For a call that is refused in an overlap, and in no serial order:
-#: (promise, test(call, overlap, what stock refuses in the same overlap)).
+#: (promise, test(call, overlap, our refusals in it, and stock's)).
 REFUSALS = (
     (
         'Other moves hold what they hold in stock Nova.',
         _a_move_holds_both_ends,
+    ),
+    (
+        'An accepted request counts against the quota until it fails.',
+        _an_accepted_request_failed_later,
     ),
 )

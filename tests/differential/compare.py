@@ -73,6 +73,7 @@ class Comparison:
         for call in overlap.calls:
             self._tally.count('overlapped', call.operation)
         refused, end = self._run_at_once(self._protected, overlap)
+        ours = dict(refused)
         broken = rules.broken(end) - rules.broken(self.state)
 
         # What some serial order refuses or breaks is not held against us.
@@ -94,7 +95,7 @@ class Comparison:
                 f'In this overlap, stock says: {on_stock.get(call, "yes")}'
                 for call, why in refused.items()
                 if not self._is_promised(
-                    allowed.REFUSALS, call, overlap, on_stock
+                    allowed.REFUSALS, call, overlap, ours, on_stock
                 )
             ]
         if problems:

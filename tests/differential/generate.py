@@ -136,7 +136,7 @@ class Steps:
 
     def __iter__(self):
         yield self._first_servers()
-        for _ in range(self._pick([0, 1, 2, 3, 4, 5])):
+        for _ in range(self._pick([2, 3, 4, 5, 6, 8])):
             yield self._call(self._operation(WEIGHTS))
         for _ in range(self._pick([0, 1, 2, 2, 2, 3])):
             overlap = self._overlap()

@@ -1,6 +1,7 @@
 """Protected Nova does what stock Nova does, on generated histories.
 
 DIFFERENTIAL_HISTORIES is how many to run, and DIFFERENTIAL_SEED picks them.
+DIFFERENTIAL_SHRINK=no saves the minutes that Hypothesis spends on a failure.
 """
 
 import atexit
@@ -27,6 +28,7 @@ from tests.differential.history import Overlap
 
 HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 32))
 SEED = os.environ.get('DIFFERENTIAL_SEED', '0')
+SHRINKS = os.environ.get('DIFFERENTIAL_SHRINK') != 'no'
 #: After ten examples Hypothesis mostly varies those, and ours are too costly
 #: to be spent on near copies. So each batch starts afresh.
 BATCH = 8
@@ -56,14 +58,17 @@ class Case(testtools.TestCase):
 class Generated(Case):
     def check(self, hardware):
         wanted = math.ceil(HISTORIES / len(history.HARDWARE))
-        try:
-            for done in range(0, wanted, BATCH):
-                seed = f'{SEED} {hardware} {done}'
+        differences = []
+        for done in range(0, wanted, BATCH):
+            seed = f'{SEED} {hardware} {done}'
+            try:
                 self.run_batch(hardware, seed, min(BATCH, wanted - done))
-        except compare.Difference as found:
-            raise self.comparison.without_needless_steps(found) from None
-        # stestr shows this detail of a test that passes.
+            except compare.Difference as found:
+                differences += [self.comparison.without_needless_steps(found)]
+        # stestr shows this detail also of a test that passes.
         self.addDetail('stdout', content.text_content(str(self.tally)))
+        if differences:
+            self.fail('\n\n'.join(map(str, differences)))
 
     def run_batch(self, hardware, seed, size):
         tries = itertools.count()
@@ -71,7 +76,7 @@ class Generated(Case):
         @hypothesis.seed(seed)
         @hypothesis.settings(
             max_examples=size,
-            phases=['generate', 'shrink'],
+            phases=['generate', 'shrink'] if SHRINKS else ['generate'],
             database=None,
             deadline=None,
             report_multiple_bugs=False,
@@ -124,6 +129,16 @@ class Replayed(Case):
             Overlap(
                 Call('live_migrate', 'a', held='scheduler'),
                 Call('delete', 'a'),
+            ),
+        )
+
+    def test_a_resize_that_will_fail_keeps_its_quota_until_then(self):
+        self.replay(
+            Layout(hosts=1, quota={'cores': 3}),
+            Call('boot', 'a', flavor='small'),
+            Overlap(
+                Call('resize', 'a', flavor='medium', held='scheduler'),
+                Call('boot', 'b', flavor='medium'),
             ),
         )
 
