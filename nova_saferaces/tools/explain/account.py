@@ -45,9 +45,8 @@ class Account:
         self._replay = replay.Replay(
             context, spec, cells.down, [node.uuid for node in self._asked]
         )
-        self._conditions = conditions.Conditions(
-            context, self._replay.candidates
-        )
+        offered = self._replay.candidates
+        self._conditions = offered and conditions.Conditions(context, offered)
         self._held = allocations.read(context, self._uuid).amounts
         self.gaps += stored_request.left_out(spec, self._held)
         self._ranks = {
@@ -103,23 +102,13 @@ class Account:
         for step in self._replay.steps:
             left = len(step.left & self._nodes.keys())
             detail = None
-            if step.name == replay.PLACEMENT:
-                detail = self._about_placement()
+            if self._conditions and step.name == replay.PLACEMENT:
+                detail = self._conditions.describe()
             elif step.name == replay.REQUEST:
                 detail = step.reason
             yield Row('step', step.name, left, detail=detail)
             if not left:
                 return
-
-    def _about_placement(self) -> str:
-        candidates = self._replay.candidates
-        text = self._conditions.query()
-        if not candidates:
-            return text
-        if candidates.cut_at:
-            return f'{text}; cut short by the limit'
-        rejection = not candidates.summaries and self._conditions.rejection()
-        return f'{text}; {rejection}' if rejection else text
 
     def _weighed(self, kind: str, weighed: weights.WeighedHost) -> Row:
         state = weighed.obj
@@ -132,7 +121,7 @@ class Account:
 
     def _why_out(self, node: Node) -> str:
         step = next(s for s in self._replay.steps if node.uuid not in s.left)
-        if step.name == replay.PLACEMENT:
+        if self._conditions and step.name == replay.PLACEMENT:
             reason = self._conditions.why_not(node.uuid)
             own = "; the server's own allocation counts as used"
             return reason + (own if node.uuid in self._held else '')

@@ -23,20 +23,19 @@ class Conditions:
         self._candidates = candidates
         self._client = placement.Client()
 
-    def query(self) -> str:
-        return ', or '.join(
-            parse.unquote(query.to_querystring()).replace('&', ' & ')
-            for query in self._candidates.queries
-        )
-
-    def rejection(self) -> str | None:
-        """Placement's complaint, if it takes the query for a wrong one."""
-        query = self._candidates.queries[0].to_querystring()
-        response = self._get(f'/allocation_candidates?{query}')
+    def describe(self) -> str:
+        """The query, and placement's complaint if it has one."""
+        queries = [each.to_querystring() for each in self._candidates.queries]
+        text = parse.unquote(', or '.join(queries)).replace('&', ' & ')
+        if self._candidates.cut_at:
+            return f'{text}; cut short by the limit'
+        if self._candidates.summaries:
+            return text
+        response = self._get(f'/allocation_candidates?{queries[0]}')
         if response.status_code == 200:
-            return None
+            return text
         detail = response.json()['errors'][0]['detail'].split('\n\n')[-1]
-        return f'placement rejects the query: {detail.strip()}'
+        return f'{text}; placement rejects the query: {detail.strip()}'
 
     def why_not(self, node_uuid: str) -> str:
         if not self._providers(uuid=node_uuid):
