@@ -32,26 +32,26 @@ SWITCHES = {
     'api': [
         _switch(
             'serialize_aggregates',
-            'API: make aggregate changes one at a time across all workers, '
-            "and keep placement's copy of the membership in step.",
+            'API: make changes to aggregates one at a time across all '
+            'workers, and update placement for every node of a host.',
         ),
         _switch(
             'admit_quota',
-            'API: count requests that are admitted but not yet done against '
-            'the quota.',
+            'API: count requests that were accepted but are not yet finished '
+            'against the quota.',
         ),
     ],
     'conductor': [
         _switch(
             'resend_requests',
-            'Conductor: send a timed-out scheduling request again, when only '
-            'protected schedulers can receive it. They take it only with '
-            'idempotent_claims on.',
+            'Conductor: send a scheduling request again if it times out. Only '
+            'schedulers that run this plugin with idempotent_claims on '
+            'receive it.',
         ),
         _switch(
             'release_claims',
-            'Conductor: free what a failed build or move had claimed, also '
-            'if the claim lands late.',
+            'Conductor: delete the allocations of a build or move that '
+            'failed, even if placement writes them after the failure.',
         ),
         _switch(
             'ensure_retry',
@@ -63,7 +63,7 @@ SWITCHES = {
         _switch(
             'verify_aggregates',
             'Scheduler: check aggregates against the database for every '
-            'request, instead of trusting fanout messages.',
+            "request, instead of trusting the API's messages.",
         ),
         _switch(
             'private_snapshots',
@@ -72,40 +72,42 @@ SWITCHES = {
         ),
         _switch(
             'spread_alternates',
-            'Scheduler: give each server of a multi-create its own '
-            "alternates, its siblings' hosts included. Needs "
+            'Scheduler: give each server of a multi-create its own alternate '
+            'hosts, which may be hosts chosen for the other servers. Needs '
             'idempotent_claims.',
         ),
         _switch(
             'count_claims_in_flight',
-            'Scheduler: show filters and weighers the claims that compute '
-            'hosts have not yet reported. Needs idempotent_claims.',
+            'Scheduler: let filters and weighers count servers that have been '
+            'scheduled but that their compute hosts have not yet reported. '
+            'Needs idempotent_claims.',
         ),
         _switch(
             'exhaustive_search',
-            'Scheduler: before refusing, look beyond max_placement_results; '
-            'notice new cells; pass over unmapped hosts. Needs '
-            'idempotent_claims.',
+            'Scheduler: look beyond max_placement_results before answering '
+            'NoValidHost, use new cells without a restart, and skip hosts '
+            'that are mapped to no cell. Needs idempotent_claims.',
         ),
         _switch(
             'cache_hosts',
-            "Scheduler: rebuild a host's state only when its rows change, "
-            "and run Nova's own filters and weighers again only for a host "
-            'that changed. Needs private_snapshots.',
+            "Scheduler: keep each host's state until its database rows "
+            "change, and run Nova's own filters and weighers only once for "
+            'hosts that are alike. This affects speed only. Needs '
+            'private_snapshots.',
         ),
     ],
     'scheduler and conductor': [
         _switch(
             'idempotent_claims',
-            "Scheduler and conductor: write a request's claims once, all or "
-            "nothing, however often it arrives. When off, Nova's own code "
-            'chooses hosts and claims them.',
+            "Scheduler and conductor: write a request's allocations once, all "
+            "or nothing, however often the request arrives. When off, Nova's "
+            'own code chooses hosts and claims them.',
         ),
         _switch(
             'check_groups',
-            'Scheduler and conductor: decide for one member of a server '
-            'group at a time, counting members that are only claimed. Needs '
-            'idempotent_claims.',
+            'Scheduler and conductor: place the members of a server group one '
+            'at a time, and count members that are scheduled but not yet '
+            'built. Needs idempotent_claims.',
         ),
     ],
 }
@@ -129,23 +131,26 @@ SETTINGS = [
         'host_manager',
         default='saferaces',
         help='Entry point in the nova.scheduler.host_manager namespace that '
-        'keeps the view of the hosts.',
+        'reads the state of the hosts.',
     ),
     cfg.FloatOpt(
         'lease_term',
         default=30,
         min=0.1,
         max=3600,
-        help='Seconds after which the lease of a dead process is free. A '
-        'live holder renews it three times a term.',
+        help='A lease is a lock in the API database, on the aggregates, a '
+        "project's quota or a server group, for example. This is the number "
+        'of seconds after which the lease of a dead process expires. A live '
+        'process renews its lease three times in that period.',
     ),
     cfg.FloatOpt(
         'lease_max_hold',
         default=600,
         min=0.1,
         max=86400,
-        help='Seconds after which a live holder stops renewing its lease. '
-        'At least lease_term.',
+        help='Seconds after which even a live process stops renewing a lease, '
+        'so that a hung request cannot block others for ever. At least '
+        'lease_term.',
     ),
     cfg.FloatOpt(
         'lease_wait',
@@ -159,10 +164,10 @@ SETTINGS = [
         'lease_waiters',
         default=4,
         min=1,
-        help='How many threads of a process may wait for a lease that one '
-        'holder has kept for three seconds; the API answers 503 to further '
-        "ones. Also how many may wait for a server group's lease at all; "
-        'further ones go on without it.',
+        help='How many threads of a process may wait for a lease that has '
+        'been held for over three seconds; the API answers 503 to further '
+        "requests. Also how many threads may wait for one server group's "
+        'lease; further ones go on without it.',
     ),
     cfg.FloatOpt(
         'database_wait',
@@ -179,21 +184,22 @@ SETTINGS = [
         min=0.1,
         max=3600,
         help='Seconds to wait for an answer from placement, unless '
-        '[placement] timeout is set. With either, a claim gets one percent '
-        'more for each of its servers, and a search for candidates four times '
-        'as long.',
+        '[placement] timeout is set. With either, writing allocations may '
+        'take one percent longer for each server, and a query for allocation '
+        'candidates four times as long.',
     ),
     cfg.IntOpt(
         'claim_attempts',
         default=30,
         min=1,
-        help='How often a request starts over on fresh data after a conflict.',
+        help='How many times the scheduler tries a request, with fresh data '
+        'each time, while it conflicts with other requests.',
     ),
     cfg.IntOpt(
         'max_search_results',
         default=50000,
         min=1,
-        help='The most allocation candidates that a widened search asks '
+        help='The most allocation candidates that exhaustive_search asks '
         'placement for.',
     ),
     cfg.FloatOpt(
@@ -201,12 +207,13 @@ SETTINGS = [
         default=5,
         min=0,
         max=60,
-        help="Seconds after placement's answer for which it serves further "
-        'requests of the same shape, on clouds where 50 or more hosts match. '
-        'A host that has just gained room or a trait may be overlooked for '
-        'that long. On Nova 34, and a cloud of any size, the finding that '
-        'all hosts report OWNER_NOVA is kept as long. 0 turns reuse off. '
-        'Needs verify_aggregates and count_claims_in_flight.',
+        help="Seconds for which the scheduler reuses placement's allocation "
+        'candidates for further requests with the same resources and '
+        'constraints, if 50 or more hosts match. A host that has just gained '
+        'room or a trait may be overlooked for that long. On Nova 34, the '
+        'check that all hosts report the OWNER_NOVA trait is reused for as '
+        'long, on a cloud of any size. 0 turns reuse off. Needs '
+        'verify_aggregates and count_claims_in_flight.',
     ),
     cfg.BoolOpt(
         'tune_memory',
@@ -219,14 +226,16 @@ SETTINGS = [
         'resend_attempts',
         default=2,
         min=0,
-        help='How often the conductor sends a timed-out request again.',
+        help='How many times the conductor sends a scheduling request again '
+        'after a timeout.',
     ),
     cfg.IntOpt(
         'sweep_interval',
         default=30,
         min=1,
-        help='Seconds between looks for claims that landed late and for '
-        'aggregate changes that did not reach placement.',
+        help='Seconds between background checks for allocations that '
+        'placement wrote after their request had failed, and for aggregate '
+        'changes that did not reach placement.',
     ),
     cfg.StrOpt(
         'periodic_audit',
@@ -234,9 +243,10 @@ SETTINGS = [
         choices=[
             ('off', 'Never audit.'),
             ('report', 'Log what the audit finds.'),
-            ('repair', 'Also mend what is provable.'),
+            ('repair', 'Also repair what is certain to be wrong.'),
         ],
-        help='What one scheduler at a time does every audit_interval.',
+        help="Whether one of the schedulers compares Nova's records with "
+        'placement every audit_interval, as "nova-saferaces audit" does.',
     ),
     cfg.IntOpt(
         'audit_interval',

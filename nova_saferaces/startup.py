@@ -21,8 +21,10 @@ from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces import metrics
-from nova_saferaces.compat import patch_set
+from nova_saferaces.compat import checks
 from nova_saferaces.compat import patches
+from nova_saferaces.compat import releases
+from nova_saferaces.compat import table
 from nova_saferaces.scheduler import memory
 from nova_saferaces.tools.status import ignored_settings
 
@@ -96,19 +98,22 @@ def _starting(service: str) -> Iterator[None]:
 def _check(service: str) -> None:
     _warn_of_ignored_settings()
     conf.check(CONF)
-    if problem := patch_set.too_old():
+    if problem := releases.too_old():
         raise errors.StartupRefused(problem)
-    differences = patch_set.differences(service)
-    if differences:
+    rows = table.rows_of(service)
+    results = list(checks.compare(rows, conf.Switches.read()))
+    if differences := checks.differences(results):
         raise errors.StartupRefused(
             f'the internals of Nova {metadata.version("nova")} differ from '
-            f'what this release overrides: {"; ".join(differences)}'
+            f'what this release overrides: {differences}'
         )
-    if patch_set.is_newer_than_tested():
+    if unknown := checks.unknown_bodies(results):
+        LOG.warning('nova-saferaces: %s', unknown)
+    if releases.is_newer_than_tested():
         LOG.warning(
             'nova-saferaces is tested up to Nova %d. The internals that it '
             'relies on still match in Nova %s, so it starts.',
-            patch_set.NEWEST_TESTED,
+            releases.NEWEST_TESTED,
             metadata.version('nova'),
         )
 

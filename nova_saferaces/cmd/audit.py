@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oslo_config import cfg
 
 from nova_saferaces.cmd import base
 from nova_saferaces.tools.audit import findings
 
-# Placement calls at once.
+if TYPE_CHECKING:
+    from nova_saferaces.tools.audit.cloud import Cloud
+
+# How many calls to placement may run at once.
 _WIDTH = 4
 
 
-class Surveyor(base.Lister):
+class Auditing(base.Lister):
     """What audit and repair share."""
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         parser.add_argument(
             '--grace',
@@ -36,7 +39,7 @@ class Surveyor(base.Lister):
         )
         return parser
 
-    def connect(self, parsed_args: argparse.Namespace) -> Any:
+    def connect(self, parsed_args: argparse.Namespace) -> Cloud:
         from nova import context
 
         from nova_saferaces.tools import connectivity
@@ -52,8 +55,8 @@ class Surveyor(base.Lister):
             Pace(self.progress, width=_WIDTH),
         )
 
-    def survey(
-        self, cloud: Any, parsed_args: argparse.Namespace
+    def find(
+        self, cloud: Cloud, parsed_args: argparse.Namespace
     ) -> list[findings.Finding]:
         from nova_saferaces.tools.audit import full_audit
 
@@ -68,12 +71,12 @@ class Surveyor(base.Lister):
             )
         return found
 
-    def admit_gaps(self, cloud: Any) -> None:
+    def report_gaps(self, cloud: Cloud) -> None:
         for gap in cloud.gaps():
             self.partial(gap)
 
 
-class Audit(Surveyor):
+class Audit(Auditing):
     """Find drift between Nova and placement. Changes nothing."""
 
     COLUMNS = (
@@ -85,10 +88,10 @@ class Audit(Surveyor):
         'Repairable',
     )
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+    def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         cloud = self.connect(parsed_args)
-        found = self.survey(cloud, parsed_args)
-        self.admit_gaps(cloud)
+        found = self.find(cloud, parsed_args)
+        self.report_gaps(cloud)
         self.found = bool(found)
         return self.COLUMNS, [
             [getattr(each, column.lower()) for column in self.COLUMNS]

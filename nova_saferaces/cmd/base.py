@@ -6,26 +6,31 @@ Nova is imported only when a command runs, so that --help is quick.
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 import contextlib
 import logging
 import time
 import traceback
-from typing import Any
+from typing import Iterable, Sequence, Tuple
 import warnings
 
 from cliff import command
 from cliff import lister
 
+from nova_saferaces import errors
 from nova_saferaces.cmd import text
 from nova_saferaces.cmd.nova_conf import add_config_options
 from nova_saferaces.cmd.nova_conf import load_config
+from nova_saferaces.compat import releases
 
 FINE = 0
 FOUND = 1
 UNSURE = 2
 
 _PROGRESS_EVERY = 2
+
+#: What a Lister returns: the names of its columns, and its rows.
+Table = Tuple[Sequence[str], Iterable[Sequence[object]]]
 
 
 def positive(given: str) -> int:
@@ -37,7 +42,7 @@ def positive(given: str) -> int:
 class Command(command.Command):
     """Reads nova.conf before `take_action`, and turns any error into a line.
 
-    Raise `causes.Failure` for a message of your own. Call `reach.*` first
+    Raise `errors.Failure` for a message of your own. Call `connectivity` first
     for each service that the command cannot do without.
     """
 
@@ -48,7 +53,7 @@ class Command(command.Command):
     _is_partial = False
     _next_progress = 0.0
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         add_config_options(parser)
         return parser
@@ -74,10 +79,8 @@ class Command(command.Command):
         return FOUND if self.found else FINE
 
     def configure(self, arguments: Sequence[str]) -> None:
-        from nova_saferaces import errors
-        from nova_saferaces.compat import patch_set
 
-        if self.needs_supported_nova and (problem := patch_set.too_old()):
+        if self.needs_supported_nova and (problem := releases.too_old()):
             raise errors.Failure(problem)
         load_config(arguments)
 
@@ -104,11 +107,11 @@ class Command(command.Command):
         with contextlib.ExitStack() as undo:
             undo.enter_context(warnings.catch_warnings())
             warnings.simplefilter('ignore')
-            # Debug records hold whole requests.
+            # Debug records would show whole requests, with their secrets.
             undo.callback(logging.root.setLevel, logging.root.level)
             logging.root.setLevel(logging.INFO)
             if self.app_args.verbose_level < 2:
-                # For good: a call that we gave up on may still be logging.
+                # Not undone, since a call that timed out may still be logging.
                 for handler in logging.root.handlers:
                     if getattr(handler, 'stream', None) is self.app.stderr:
                         handler.setLevel(logging.CRITICAL + 1)
@@ -125,7 +128,7 @@ class Lister(Command, lister.Lister):
         self,
         parsed_args: argparse.Namespace,
         column_names: Sequence[str],
-        data: Iterable[Sequence[Any]],
+        data: Iterable[Sequence[object]],
     ) -> int:
         form = parsed_args.formatter
         if form not in ('json', 'yaml'):

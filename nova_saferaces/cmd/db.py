@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from nova_saferaces import errors
 from nova_saferaces.cmd import base
 
 
@@ -11,7 +12,6 @@ class Sync(base.Command):
     """Create or upgrade the plugin's tables in Nova's API database."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        from nova_saferaces import errors
         from nova_saferaces.db import schema
         from nova_saferaces.tools import connectivity
 

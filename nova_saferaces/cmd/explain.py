@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
 from oslo_config import cfg
 
+from nova_saferaces import conf
+from nova_saferaces import errors
 from nova_saferaces.cmd import base
 
 
@@ -19,7 +20,7 @@ class Explain(base.Lister):
 
     wrap_at = 70
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         parser.add_argument('server', help="the server's UUID or name")
         parser.add_argument(
@@ -34,11 +35,9 @@ class Explain(base.Lister):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+    def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         from nova import context as nova_context
 
-        from nova_saferaces import conf
-        from nova_saferaces import errors
         from nova_saferaces.tools import connectivity
         from nova_saferaces.tools.explain import account
 

@@ -28,6 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         ),
         deferred_help=True,
     )
-    # nova-manage takes them before the subcommand.
+    # As in nova-manage, these may also come before the subcommand.
     nova_conf.add_config_options(shell.parser)
     return shell.run(list(sys.argv[1:] if argv is None else argv))

@@ -8,13 +8,17 @@ from collections.abc import Sequence
 import os
 import pathlib
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oslo_config import cfg
 
 from nova_saferaces import conf
+from nova_saferaces import errors
 
-# As long as Nova waits for a cell.
+if TYPE_CHECKING:
+    from sqlalchemy.engine import Dialect
+
+# Seconds to wait for a silent database: as long as Nova waits for a cell.
 _DATABASE_SILENCE = 60
 
 
@@ -39,11 +43,9 @@ def load_config(arguments: Sequence[str]) -> None:
     import oslo_messaging as messaging
     import sqlalchemy as sa
 
-    from nova_saferaces import errors
-
     conf.register(cfg.CONF)
-    # Or we would take the name of a running service's reply queue. Through
-    # the environment, since the driver reads the option as it registers it.
+    # The queue manager would give us a running service's reply queue. The
+    # driver reads the option as it registers it, too early for an override.
     os.environ['OS_OSLO_MESSAGING_RABBIT__USE_QUEUE_MANAGER'] = 'false'
     for group in ('api_database', 'database'):
         # A person is waiting; a service would retry for minutes.
@@ -63,7 +65,9 @@ def load_config(arguments: Sequence[str]) -> None:
         ) from None
 
 
-def _limit_silence(dialect: Any, record: Any, args: Any, options: Any) -> None:
+def _limit_silence(
+    dialect: Dialect, record: object, args: object, options: dict[str, object]
+) -> None:
     if dialect.driver in ('pymysql', 'mysqldb'):
         options.setdefault('read_timeout', _DATABASE_SILENCE)
 

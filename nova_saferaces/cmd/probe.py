@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 import contextlib
 import logging
 import signal
-from typing import Any
 
 from cliff import command
 
@@ -27,7 +26,7 @@ class Probe(command.Command):
     tell. Needs an administrator's login.
     """
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         from nova_saferaces.probes import catalog
         from nova_saferaces.probes import environment
         from nova_saferaces.probes import hosts

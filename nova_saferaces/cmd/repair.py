@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING
 import uuid
 
+from nova_saferaces import errors
 from nova_saferaces.cmd import audit
+from nova_saferaces.cmd import base
+
+if TYPE_CHECKING:
+    from nova_saferaces.tools.audit import outcomes
 
 
-class Repair(audit.Surveyor):
+class Repair(audit.Auditing):
     """Mend what the audit can prove wrong. A dry run unless --apply."""
 
     COLUMNS = ('Kind', 'Subject', 'Outcome', 'Detail')
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         parser.add_argument(
             '--apply', action='store_true', help='make the changes'
@@ -45,7 +50,7 @@ class Repair(audit.Surveyor):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+    def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         work = self._repair if parsed_args.undo is None else self._undo
         tally = work(parsed_args)
         if tally.failure:
@@ -55,7 +60,7 @@ class Repair(audit.Surveyor):
             self.say('This was a dry run; --apply makes the changes.')
         return self.COLUMNS, tally.outcomes
 
-    def _repair(self, args: argparse.Namespace) -> Any:
+    def _repair(self, args: argparse.Namespace) -> outcomes.Tally:
         from nova_saferaces.tools.audit import repair
         from nova_saferaces.tools.audit import repair_journal
 
@@ -68,7 +73,7 @@ class Repair(audit.Surveyor):
                 )
                 stack.enter_context(log).check()
             cloud = self.connect(args)
-            found = self.survey(cloud, args)
+            found = self.find(cloud, args)
             mender = repair.Repair(cloud, log, args.consumer, args.give_up)
             named = {each.subject for each in found if mender.is_named(each)}
             for name in sorted({*args.consumer, *args.give_up} - named):
@@ -78,11 +83,10 @@ class Repair(audit.Surveyor):
                     f'for that option, or it changed within the grace period'
                 )
             tally = mender.run(found)
-        self.admit_gaps(cloud)
+        self.report_gaps(cloud)
         return tally
 
-    def _undo(self, args: argparse.Namespace) -> Any:
-        from nova_saferaces import errors
+    def _undo(self, args: argparse.Namespace) -> outcomes.Tally:
         from nova_saferaces.tools.audit import repair_journal
         from nova_saferaces.tools.audit import undo
 

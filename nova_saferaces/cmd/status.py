@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from typing import Any
 
+from oslo_config import cfg
+
+from nova_saferaces import conf
 from nova_saferaces.cmd import base
 from nova_saferaces.tools.status import report
 
@@ -17,10 +19,10 @@ class Status(base.Lister):
     problem, and 2 if something could not be reached.
     """
 
-    needs_supported_nova = False  # It says so in a row.
+    needs_supported_nova = False  # It reports an old Nova in a row.
     wrap_at = 50
 
-    def get_parser(self, prog_name: str) -> Any:
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         parser.add_argument(
             '--preflight',
@@ -37,7 +39,7 @@ class Status(base.Lister):
         )
         return parser
 
-    def take_action(self, parsed_args: argparse.Namespace) -> Any:
+    def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         rows = self._rows(parsed_args.preflight, parsed_args.timeout)
         self.found = any(
             row.state in (report.PROBLEM, report.UNPROTECTED) for row in rows
@@ -52,16 +54,14 @@ class Status(base.Lister):
         return [name.title() for name in report.Row._fields], rows
 
     def _rows(self, is_preflight: bool, timeout: int) -> list[report.Row]:
-        from oslo_config import cfg
 
-        from nova_saferaces import conf
         from nova_saferaces.tools.status import broker
         from nova_saferaces.tools.status import leases
         from nova_saferaces.tools.status import preflight
         from nova_saferaces.tools.status import service_report
 
-        nova = preflight.nova()
-        rows = [nova, *preflight.configuration(nova.state != report.PROBLEM)]
+        rows = preflight.nova()
+        rows += preflight.configuration(rows[0].state != report.PROBLEM)
         if is_preflight and _is_a_cells_configuration(cfg.CONF):
             detail = (
                 "no API database, which is right only for a cell's conductor"
@@ -95,8 +95,7 @@ class Status(base.Lister):
         return rows + (_attempt('leases', leases.held) if has_tables else [])
 
 
-def _is_a_cells_configuration(config: Any) -> bool:
-    from oslo_config import cfg
+def _is_a_cells_configuration(config: cfg.ConfigOpts) -> bool:
 
     try:
         return bool(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import textwrap
-from typing import Any
 
 # What a spreadsheet would run, and what a terminal would obey.
 _FORMULA = re.compile(r'\s*[=+\-@]')
@@ -21,7 +20,7 @@ class _Blank(str):
         return False
 
 
-def cell(value: Any) -> Any:
+def cell(value: object) -> object:
     if isinstance(value, (int, float)):
         return value
     if isinstance(value, dict):
@@ -31,7 +30,7 @@ def cell(value: Any) -> Any:
     return _Blank() if value is None else printable(str(value))
 
 
-def wrapped(value: Any, width: int) -> Any:
+def wrapped(value: object, width: int) -> object:
     if not value or not isinstance(value, str):
         return value
     return textwrap.fill(
@@ -39,7 +38,7 @@ def wrapped(value: Any, width: int) -> Any:
     )
 
 
-def csv_cell(value: Any) -> Any:
+def csv_cell(value: object) -> object:
     shown = cell(value)
     is_formula = isinstance(shown, str) and _FORMULA.match(shown)
     return f"'{shown}" if is_formula else shown

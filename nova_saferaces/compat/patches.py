@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 import contextlib
 import functools
-import importlib
 import inspect
 from typing import Any
 
@@ -30,7 +29,7 @@ def hook(service: str) -> None:
 def install(service: str, switches: conf.Switches) -> None:
     """Install each of the service's rows whose switch is on, once."""
     for row in table.rows_of(service):
-        if not row.group.switch or getattr(switches, row.group.switch):
+        if row.is_on(switches):
             _install(row)
     protected.add(service)
 
@@ -45,7 +44,7 @@ def uninstall() -> None:
 def replaced(name: str, value: object) -> Iterator[None]:
     """Apply a `replace` row whose object is only known at run time."""
     (row,) = (row for row in table.ROWS if row.name == name)
-    undo = _set(*_locate(row), value)
+    undo = _set(*table.locate(row.name), value)
     try:
         yield
     finally:
@@ -55,7 +54,7 @@ def replaced(name: str, value: object) -> Iterator[None]:
 def _install(row: table.Row) -> None:
     if not row.ours or row.name in _undo:
         return
-    owner, name = _locate(row)
+    owner, name = table.locate(row.name)
     key = row.name.partition('[')[2].rstrip(']')
     if row.action == 'listen':
         from sqlalchemy import event
@@ -94,12 +93,3 @@ def _set(owner: object, name: str, value: object) -> Callable[[], None]:
     stock = inspect.getattr_static(owner, name)
     setattr(owner, name, value)
     return functools.partial(setattr, owner, name, stock)
-
-
-def _locate(row: table.Row) -> tuple[object, str]:
-    """The module or class that holds a row's name, and the name there."""
-    module, _, path = row.name.partition('[')[0].partition(':')
-    *classes, last = path.split('.')
-    owner = functools.reduce(getattr, classes, importlib.import_module(module))
-    names = last.split('|')
-    return owner, next((n for n in names if hasattr(owner, n)), names[0])

@@ -1,16 +1,38 @@
-"""Every branch on how the supported releases of Nova differ.
+"""Which releases of Nova are supported, and every branch on how they differ.
 
-Each asks for the feature, not for the version, so a backport changes nothing.
-Whether the installed Nova is supported at all is for `seams` to say.
+A branch asks for the feature and not the version, so it survives a backport.
 """
 
 from __future__ import annotations
 
+from importlib import metadata
 import sys
 
 from oslo_config import cfg
 
 CONF = cfg.CONF
+
+OLDEST_SUPPORTED = 28
+NEWEST_TESTED = 34
+
+
+def is_newer_than_tested() -> bool:
+    return _release() > NEWEST_TESTED
+
+
+def too_old() -> str | None:
+    if 0 < _release() < OLDEST_SUPPORTED:
+        return (
+            f'Nova {_release()} is older than Nova {OLDEST_SUPPORTED}, '
+            f'the oldest that is supported'
+        )
+    return None
+
+
+def _release() -> int:
+    """0 if unknown, as for a build from a checkout that has no tags."""
+    major = metadata.version('nova').partition('.')[0]
+    return int(major) if major.isdigit() else 0
 
 
 def is_standalone_api() -> bool:

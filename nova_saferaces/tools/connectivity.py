@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from nova import context as nova_context
 from nova.db.api import api as api_db
 from oslo_config import cfg
@@ -36,10 +34,10 @@ def api_database() -> None:
         raise errors.Failure(cause) from error
 
 
-def placement() -> Any:
+def placement() -> placement_api.Json:
     """Placement's version document, once our credentials have worked."""
 
-    def ask() -> Any:
+    def ask() -> placement_api.Json:
         context = nova_context.get_admin_context()
         client = placement_api.Client()
         client.read(context, '/resource_providers?name=nova-saferaces')

@@ -18,9 +18,8 @@ from stevedore import extension
 import testtools
 
 from nova_saferaces import conf
-from nova_saferaces import plugin
-from nova_saferaces.compat import patch_set
 from nova_saferaces.compat import patches
+from nova_saferaces.compat import releases
 from nova_saferaces.db import schema
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
@@ -74,8 +73,7 @@ class LoadingTestCase(base.Cloud):
     def refusal(self, binary):
         def start():
             if binary == 'nova-api':
-                patches.uninstall()
-                plugin.install()
+                patches.protected.discard('api')
                 routes.APIRouterV21()
             else:
                 service.Service.create(binary=binary)
@@ -194,14 +192,14 @@ class Starting(LoadingTestCase):
         self.assertIn('MigrationTask.reportclient is missing', message)
 
     def test_a_nova_that_is_too_old_stops_every_service(self):
-        with fixtures.MockPatchObject(patch_set, 'OLDEST_SUPPORTED', 99):
+        with fixtures.MockPatchObject(releases, 'OLDEST_SUPPORTED', 99):
             for binary in self.BINARIES:
                 self.assertIn('older than Nova 99', self.refusal(binary))
 
     def test_a_newer_nova_that_still_matches_starts_with_a_warning(self):
         self.assertEqual([], self.logged('is tested up to Nova'))
         self.useFixture(
-            fixtures.MockPatchObject(patch_set, 'NEWEST_TESTED', 27)
+            fixtures.MockPatchObject(releases, 'NEWEST_TESTED', 27)
         )
 
         self.start_scheduler('newer')

@@ -2,8 +2,7 @@
 
 import pathlib
 import re
-import subprocess
-import sys
+import runpy
 
 import testtools
 
@@ -12,12 +11,10 @@ PAGES = [ROOT / 'README.md', *(ROOT / 'docs').rglob('*.md')]
 
 
 class DocsTest(testtools.TestCase):
-    def test_the_configuration_page_is_current(self):
-        generated = subprocess.check_output(
-            [sys.executable, ROOT / 'tools/configuration_page.py'], text=True
-        )
-        page = ROOT / 'docs/configuration.md'
-        self.assertEqual(generated, page.read_text())
+    def test_the_generated_pages_are_current(self):
+        tool = runpy.run_path(str(ROOT / 'tools/generate_docs.py'))
+        for name, text in tool['pages']().items():
+            self.assertEqual(text, (ROOT / 'docs' / name).read_text())
 
     def test_every_link_leads_to_a_file(self):
         broken = [

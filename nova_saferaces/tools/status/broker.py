@@ -14,7 +14,7 @@ from nova_saferaces import errors
 from nova_saferaces import threads
 from nova_saferaces.coordination import service_registry
 
-# Someone else's calls may take every other turn.
+# Enough to reach every worker even while another caller pings them too.
 _FEWEST_PINGS = 12
 _MOST_PINGS = 512
 
@@ -38,9 +38,9 @@ class Broker:
         client = self._connecting.result().prepare(topic=topic, server=host)
         context = nova_context.get_admin_context()
         workers: dict[str | None, Any] = {}
-        turns: collections.Counter[str | None] = collections.Counter()
-        # Workers take turns at their host's queue, and so do two services
-        # that share a host name. So ask until all have come round thrice.
+        answers: collections.Counter[str | None] = collections.Counter()
+        # The broker hands a host's messages to its workers in rotation. So
+        # ping until each worker that has answered has done so three times.
         for sent in range(1, _MOST_PINGS):
             try:
                 answer = client.call(
@@ -55,13 +55,13 @@ class Broker:
             introduction = answer.get(service_registry.QUESTION)
             worker = introduction and introduction['worker']
             workers[worker] = introduction
-            turns[worker] += 1
-            is_done = sent >= _FEWEST_PINGS and min(turns.values()) > 2
+            answers[worker] += 1
+            is_done = sent >= _FEWEST_PINGS and min(answers.values()) > 2
             if worker is None or is_done:
                 break
         return list(workers.values())
 
-    def _connect(self, url: str | None) -> Any:
+    def _connect(self, url: str | None) -> messaging.RPCClient:
         client = messaging.get_rpc_client(
             rpc.create_transport(rpc.get_transport_url(url)),
             messaging.Target(namespace='baseapi', version='1.0'),
@@ -69,7 +69,7 @@ class Broker:
             timeout=self._timeout,
             retry=0,
         )
-        # To nobody. Unlike a call, a cast gives up and says why.
+        # Tests the connection: unlike a call, a cast fails with the cause.
         client.prepare(topic='saferaces_status').cast(
             nova_context.get_admin_context(), 'ping', arg=None
         )

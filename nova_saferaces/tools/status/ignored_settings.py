@@ -143,7 +143,7 @@ def _dropped_sources(
 
 def _in_unread_files(config: cfg.ConfigOpts) -> Iterator[Finding]:
     if conf.is_enabled(config):
-        return  # Most likely backups.
+        return  # The plugin is on, so such files are most likely backups.
     for directory in config.config_dirs:
         for path in sorted(pathlib.Path(directory).iterdir()):
             try:

@@ -12,9 +12,10 @@ from packaging import version
 from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
-from nova_saferaces.compat import patch_set
+from nova_saferaces.compat import checks
+from nova_saferaces.compat import releases
+from nova_saferaces.compat import table
 from nova_saferaces.db import schema
-from nova_saferaces.scheduler import loading
 from nova_saferaces.tools import connectivity
 from nova_saferaces.tools.status import ignored_settings
 from nova_saferaces.tools.status import report
@@ -23,29 +24,41 @@ from nova_saferaces.tools.status import rights
 CONF = cfg.CONF
 
 
-def nova() -> report.Row:
-    differences = {
-        difference: None
-        for service in ('api', 'conductor', 'scheduler')
-        for difference in patch_set.differences(service)
-    }
+def nova() -> list[report.Row]:
+    """One row on its names and signatures, and one if any code is unknown."""
+    installed = metadata.version('nova')
+    results: list[checks.Result] = []
+    if not (differences := releases.too_old()):
+        results += checks.compare(table.ROWS, _switches())
+        differences = checks.differences(results)
     state, detail = report.OK, None
     if differences:
-        state = report.PROBLEM
-        detail = f'its internals differ: {"; ".join(differences)}'
-    elif patch_set.is_newer_than_tested():
+        state, detail = report.PROBLEM, f'its internals differ: {differences}'
+    elif releases.is_newer_than_tested():
         state = report.WARNING
         detail = (
-            f'newer than Nova {patch_set.NEWEST_TESTED}, the last one tested'
+            f'newer than Nova {releases.NEWEST_TESTED}, the last one tested'
         )
-    return report.check('nova', state, detail, metadata.version('nova'))
+    rows = [report.check('nova', state, detail, installed)]
+    if unknown := checks.unknown_bodies(results):
+        rows.append(report.check('patches', report.WARNING, unknown))
+    return rows
+
+
+def _switches() -> conf.Switches | None:
+    try:
+        return conf.Switches.read()
+    except (cfg.Error, ValueError):
+        return None  # `configuration` names the bad value.
 
 
 def configuration(nova_fits: bool) -> list[report.Row]:
     findings = ignored_settings.find(CONF)
     try:
         conf.check(CONF)
-        if nova_fits:
+        if nova_fits:  # Otherwise our subclasses may fail to import.
+            from nova_saferaces.scheduler import loading
+
             loading.scheduler_classes()
         findings += _idle_switches()
     except errors.StartupRefused as refusal:

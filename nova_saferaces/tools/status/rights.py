@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 import re
-from typing import Any
 
 from nova.db.api import api as api_db
 from oslo_db import exception as db_exc
@@ -51,7 +50,7 @@ def _covers(pattern: str, database: str) -> bool:
     return bool(re.fullmatch(regex, database))
 
 
-def _try_writes(conn: Any) -> report.Row:
+def _try_writes(conn: sa.engine.Connection) -> report.Row:
     try:
         tables.try_writes(conn)
     except db_exc.DBConnectionError:
@@ -62,7 +61,7 @@ def _try_writes(conn: Any) -> report.Row:
     return report.check(_NAME, report.OK, "may write to the plugin's tables")
 
 
-def _read_grants(conn: Any) -> report.Row:
+def _read_grants(conn: sa.engine.Connection) -> report.Row:
     if conn.dialect.name not in ('mysql', 'mariadb'):
         return report.check(
             _NAME,

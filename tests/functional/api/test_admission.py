@@ -9,6 +9,7 @@ from nova.virt import fake
 from oslo_db import exception as db_exc
 import sqlalchemy as sa
 
+from nova_saferaces import conf
 from nova_saferaces.api import admission
 from nova_saferaces.api import pending
 from nova_saferaces.api import usage
@@ -220,7 +221,9 @@ class Pinned(AdmissionTestCase):
         self.assertEqual({'ACTIVE': 1}, self.finish(gate))
         held = self._get_allocations_by_server_uuid(server['id'])
         self.assertEqual([2], [a['resources']['PCPU'] for a in held.values()])
-        patches.uninstall()  # Nova alone answers the same.
+        # Nova alone answers the same.
+        patches.uninstall()
+        patches.install('scheduler', conf.Switches.read())
         self.assertEqual(expected, list(map(code_of, flavors)))
 
     def test_as_cores_in_placement(self):

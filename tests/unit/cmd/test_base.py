@@ -19,7 +19,7 @@ from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces.cmd import base
 from nova_saferaces.cmd import db
-from nova_saferaces.compat import patch_set
+from nova_saferaces.compat import releases
 
 PROGRAM = pathlib.Path(sysconfig.get_path('scripts'), 'nova-saferaces')
 CELLS = ['=1+1', ' @a', '-2', -2, 'a,"b"\n', '\x1b[2J', ['x', 'y'], None]
@@ -65,7 +65,7 @@ class OutputTest(testtools.TestCase):
 
     def test_a_nova_that_is_too_old_is_refused(self):
         self.useFixture(
-            fixtures.MockPatchObject(patch_set, 'OLDEST_SUPPORTED', 99)
+            fixtures.MockPatchObject(releases, 'OLDEST_SUPPORTED', 99)
         )
         command = db.Sync(None, None)
 
