@@ -1,1 +1,1 @@
-"""Tests on the lab: real processes, MariaDB and RabbitMQ. See docs/dev/lab.md."""
+"""Tests on the lab: real processes, MariaDB and RabbitMQ."""

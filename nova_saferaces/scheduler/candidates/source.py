@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+import dataclasses
 import time
 
 from nova import objects
@@ -54,14 +55,11 @@ class CandidateSource:
         return host_source.cells_for(self._manager, scheduling.request.spec)
 
 
+@dataclasses.dataclass
 class _Search:
-    may_overlook = False
-
-    def __init__(
-        self, in_flight: InFlight | None, candidates: offers.Candidates
-    ) -> None:
-        self._in_flight = in_flight
-        self._candidates = candidates
+    _in_flight: InFlight | None
+    _candidates: offers.Candidates
+    may_overlook: bool = False
 
     def claims_in_flight(self) -> tuple[InFlight | None, float]:
         return self._in_flight, time.monotonic()
