@@ -24,14 +24,19 @@ def start(work: Callable[[], T]) -> futures.Future[T]:
     """Run `work` in a thread that, unlike an executor's, cannot keep the
     process from exiting."""
     future: futures.Future[T] = futures.Future()
+    threading.Thread(target=run_here, args=(work, future), daemon=True).start()
+    return future
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+def run_here(
+    work: Callable[[], T], future: futures.Future[T] | None = None
+) -> futures.Future[T]:
+    """As `start`, but in this thread."""
+    future = future or futures.Future()
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
     return future
 
 

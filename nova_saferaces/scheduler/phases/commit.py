@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 import itertools
+from typing import Sequence
 
 from nova_saferaces import errors
 from nova_saferaces import metrics
+from nova_saferaces import threads
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
@@ -18,6 +20,10 @@ from nova_saferaces.scheduler.scheduling import Servers
 # A write fails if any of its providers changes meanwhile, and placement's own
 # retry gets through only for a single provider.
 _BATCH = 5
+# Placement spends about 10 ms on each server, in one of its workers.
+_WRITES_AT_ONCE = 2
+
+_Batch = Sequence[claim_journal.Entry]
 
 
 def claim(
@@ -32,43 +38,60 @@ def claim(
     """
     by_node = sorted(entries, key=lambda entry: str(entry.facts.node_uuid))
     batches = [by_node[n : n + _BATCH] for n in range(0, len(entries), _BATCH)]
-    refused: list[claim_journal.Entry] = []
-    cause = ''
-    while batches:
-        batch = batches.pop(0)
-        try:
-            _write(scheduling, servers, batch)
-        except errors.WriteRefused as refusal:
-            metrics.count(metrics.CONFLICT)
-            if len(batch) > 1:
+    unwritten: list[claim_journal.Entry] = []
+    refusal: BaseException | None = None
+    failure: BaseException | None = None
+    while batches and not failure:
+        for batch, error in _write_next(scheduling, servers, batches):
+            if not error:
+                scheduling.unconfirmed += batch
+                for entry in batch:
+                    servers[entry.instance_uuid].entry = entry
+            elif isinstance(error, errors.ConcurrentChange):
+                metrics.count(metrics.CONFLICT)
+                unwritten += batch
+                scheduling.reads_all_allocations = True
+                failure = failure or errors.StartOver(
+                    'a server holds allocations'
+                )
+            elif not isinstance(error, errors.WriteRefused):
+                failure = error
+            elif len(batch) > 1:
+                metrics.count(metrics.CONFLICT)
                 batches[:0] = [[entry] for entry in batch]
-                continue
-            refused += batch
-            cause = f'placement refused: {refusal}'
-            scheduling.note_refusal(str(refusal), batch[0].facts.claim)
-        except errors.ConcurrentChange:
-            metrics.count(metrics.CONFLICT)
-            claim_journal.remove(itertools.chain(refused, batch, *batches))
-            scheduling.reads_all_allocations = True
-            raise errors.StartOver('a server holds allocations') from None
-        except errors.PlacementUnavailable:
-            claim_journal.remove(itertools.chain(refused, *batches))
-            raise
-        else:
-            scheduling.unconfirmed += batch
-            for entry in batch:
-                servers[entry.instance_uuid].entry = entry
-    if refused:
-        claim_journal.remove(refused)
-        raise errors.StartOver(cause)
+            else:
+                metrics.count(metrics.CONFLICT)
+                unwritten += batch
+                scheduling.note_refusal(str(error), batch[0].facts.claim)
+                refusal = errors.StartOver(f'placement refused: {error}')
+    if error := failure or refusal:
+        claim_journal.remove(itertools.chain(unwritten, *batches))
+        raise error
 
 
-def _write(
-    scheduling: Scheduling,
-    servers: Servers,
-    entries: Sequence[claim_journal.Entry],
-) -> None:
+def _write_next(
+    scheduling: Scheduling, servers: Servers, batches: list[_Batch]
+) -> list[tuple[_Batch, BaseException | None]]:
+    """Take batches off the list and write them at once. Waits for them all."""
+    taken = [batches.pop(0)]
+    # The first goes alone: it shows whether a duplicate has claimed already.
+    while scheduling.unconfirmed and batches and len(taken) < _WRITES_AT_ONCE:
+        if _providers(*taken) & _providers(batches[0]):
+            break  # They would only conflict.
+        taken.append(batches.pop(0))
+    write = functools.partial(_write, scheduling, servers)
+    others = [threads.start(functools.partial(write, b)) for b in taken[1:]]
+    ours = threads.run_here(functools.partial(write, taken[0]))
+    return [(b, f.exception()) for b, f in zip(taken, [ours, *others])]
+
+
+def _providers(*batches: _Batch) -> set[str]:
+    return {p for b in batches for entry in b for p in entry.facts.claim}
+
+
+def _write(scheduling: Scheduling, servers: Servers, entries: _Batch) -> None:
     request = scheduling.request
+    request.context.update_store()  # For the request ID in log lines.
     changes = [
         rules.addition(
             entry.instance_uuid,
