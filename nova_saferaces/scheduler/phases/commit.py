@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 import functools
 import itertools
-from typing import Sequence
+from typing import List
 
 from nova_saferaces import errors
 from nova_saferaces import metrics
@@ -23,7 +24,7 @@ _BATCH = 5
 # Placement spends about 10 ms on each server, in one of its workers.
 _WRITES_AT_ONCE = 2
 
-_Batch = Sequence[claim_journal.Entry]
+_Batch = List[claim_journal.Entry]
 
 
 def claim(

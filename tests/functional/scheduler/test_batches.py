@@ -101,6 +101,20 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
         self.assertIn('unavailable', self.reason(self.whole_host, self.uuids))
         self.assertEqual({}, self.ledger())
 
+    def test_a_write_that_lands_beside_a_failed_one_is_freed(self):
+        both_sent, writes = self.meeting(2), iter(['first', 'fails', 'lands'])
+
+        def write(send):
+            fate = next(writes, 'later')
+            if fate in ('fails', 'lands'):
+                both_sent.arrive()
+            return send() if fate in ('first', 'lands') else faults.down(send)
+
+        self.wire.on(faults.is_claim, write)
+
+        self.assertIn('unavailable', self.reason(self.whole_host, self.uuids))
+        self.assertEqual({}, self.ledger())
+
     def test_a_host_that_was_full_for_one_attempt_is_tried_again(self):
         (stranger,) = base.new_uuids(1)
         spec = self.spec(self.make_flavor(vcpus=2), force_hosts=['host0'])
