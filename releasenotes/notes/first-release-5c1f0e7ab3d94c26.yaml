@@ -33,4 +33,4 @@ upgrade:
     ``nova-saferaces db sync`` first.
   - |
     Aggregate changes and boots can answer 503 when they time out waiting for
-    their turn. Such a request is safe to send again.
+    other requests. Such a request is safe to send again.

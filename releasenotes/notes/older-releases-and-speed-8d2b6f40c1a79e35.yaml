@@ -2,7 +2,7 @@
 features:
   - |
     The scheduler is faster, above all for bursts, for requests of many servers
-    and for request shapes that it has not seen lately.
+    and for flavors and images that it has not seen lately.
   - |
     ``nova-saferaces status --preflight`` warns of a source that a later
     ``config_source`` leaves out.
