@@ -17,6 +17,8 @@ upgrade:
     wraps or replaces the parts of Nova that belong to that switch.
 fixes:
   - |
+    Debug logging no longer changes which code ranks hosts.
+  - |
     The scheduler no longer skips calls to one of Nova's filters or weighers
     that a site or distribution has patched. If one is enabled, the log names
     it, and every filter and weigher runs for every host, as on stock Nova.
