@@ -14,7 +14,7 @@ from lab.trials import fanout
 from lab.trials import views
 from lab.trials.stage import Aggregate
 from lab.trials.stage import Stage
-from nova_saferaces.probes import pacing
+from nova_saferaces.probes.cloud import at_once
 from nova_saferaces.probes.races.base import Observation
 
 
@@ -69,7 +69,7 @@ def many_add_hosts(stage: Stage) -> Observation:
             return error.http_status
         return 200
 
-    statuses = collections.Counter(pacing.at_once(add, calls))
+    statuses = collections.Counter(at_once(add, calls))
     wanted = collections.defaultdict(list)
     for aggregate, host in calls:
         wanted[aggregate.uuid].append(host)

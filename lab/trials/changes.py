@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from lab.trials import views
 from lab.trials.stage import Stage
-from nova_saferaces.probes import pacing
+from nova_saferaces.probes.cloud import at_once
 from nova_saferaces.probes.races.base import Observation
 
 _KEYS = 10
@@ -18,9 +18,7 @@ def add_hosts(stage: Stage) -> Observation:
     """Add every host to one aggregate at once."""
     hosts = stage.lab.names('compute')
     aggregate = stage.aggregate()
-    pacing.at_once(
-        lambda h: stage.change(aggregate, 'add_host', host=h), hosts
-    )
+    at_once(lambda h: stage.change(aggregate, 'add_host', host=h), hosts)
     return views.all_see(stage, aggregate.extra_specs, hosts)
 
 
@@ -28,9 +26,7 @@ def remove_hosts(stage: Stage) -> Observation:
     """Remove every host from one aggregate at once."""
     hosts = stage.lab.names('compute')
     aggregate = stage.aggregate(hosts)
-    pacing.at_once(
-        lambda h: stage.change(aggregate, 'remove_host', host=h), hosts
-    )
+    at_once(lambda h: stage.change(aggregate, 'remove_host', host=h), hosts)
     return views.all_see(stage, aggregate.extra_specs, [])
 
 
@@ -39,7 +35,7 @@ def set_metadata(stage: Stage) -> Observation:
     hosts = stage.lab.names('compute')[:1]
     aggregate = stage.aggregate(hosts)
     keys = [f'{aggregate.uuid}-{n}' for n in range(_KEYS)]
-    pacing.at_once(
+    at_once(
         lambda k: stage.change(
             aggregate, 'set_metadata', metadata={k: 'true'}
         ),

@@ -11,7 +11,7 @@ import oslo_messaging
 
 from lab.trials.stage import Stage
 from lab.trials.stage import in_pool
-from nova_saferaces.probes import pacing
+from nova_saferaces.probes import cloud as probe_cloud
 from nova_saferaces.probes.races.base import Observation
 
 # One server leaves no room for its double on the same host. With room, stock
@@ -27,7 +27,7 @@ def in_turn(stage: Stage, count: int = 1) -> Observation:
 
 def at_once(stage: Stage, count: int = 1) -> Observation:
     """The same request to two schedulers at the same moment."""
-    return _send_twice(stage, count, pacing.at_once)
+    return _send_twice(stage, count, probe_cloud.at_once)
 
 
 def _send_twice(

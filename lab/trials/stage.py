@@ -16,7 +16,7 @@ from lab import scheduler_rpc
 from lab import waiting
 from lab.cloud import Lab
 from lab.errors import LabError
-from nova_saferaces.probes import pacing
+from nova_saferaces.probes.cloud import at_once
 
 T = TypeVar('T')
 R = TypeVar('R')
@@ -99,7 +99,7 @@ class Stage(contextlib.ExitStack):
             'min_count': count,
             'max_count': count,
         }
-        pacing.at_once(
+        at_once(
             lambda body: self.compute.post('/servers', json=body),
             [{'server': server}] * requests,
         )

@@ -10,12 +10,12 @@ from lab import support_config
 from lab.cloud import Lab
 from lab.spec import Settings
 from nova_saferaces.probes import environment
-from nova_saferaces.probes import project
+from nova_saferaces.probes import tenant
 
 # Fewer than the lab has hosts.
 _FEW_RESULTS = 5
 _REGISTERED = (
-    *project.UNIFIED_LIMITS,
+    *tenant.UNIFIED_LIMITS,
     'server_groups',
     'server_group_members',
     'server_injected_files',
@@ -45,7 +45,7 @@ def _unified_limits(lab: Lab) -> Iterator[None]:
             'service_id': nova['id'],
             'region_id': support_config.REGION,
             'resource_name': name,
-            'default_limit': project.AMPLE,
+            'default_limit': tenant.AMPLE,
         }
         for name in _REGISTERED
     ]

@@ -8,9 +8,8 @@ import signal
 
 from cliff import command
 
-EXIT_HELD = 0
-EXIT_FAILED = 1
-EXIT_NOT_RUN = 2
+from nova_saferaces import errors
+from nova_saferaces.cmd import base
 
 
 class Demo(command.Command):
@@ -22,45 +21,36 @@ class Demo(command.Command):
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
-        from nova_saferaces.tools.demo import extra
+        from nova_saferaces.probes import runner
+        from nova_saferaces.tools.demo import compare
 
-        missing = extra.missing()
+        missing = compare.missing_packages()
         if missing:
             self._say(
                 f'The demo needs {", ".join(missing)}. Install the demo '
                 f"extra, with pip install 'nova-saferaces[demo]', in an "
                 f'environment apart from your Nova services.'
             )
-            return EXIT_NOT_RUN
-        # Make SIGTERM unwind too, so that it ends both halves.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            return self._compare()
-        except KeyboardInterrupt:
-            self._say('Interrupted.')
-            return EXIT_NOT_RUN
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-
-    def _compare(self) -> int:
-        from nova_saferaces.probes import runner
-        from nova_saferaces.tools.demo import compare
-
+            return base.UNSURE
         self._say(
             f'Running Nova {metadata.version("nova")} and placement twice: '
             f'stock, and protected.'
         )
+        # Make SIGTERM unwind too, so that it ends both halves.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             pairs = compare.run(self._say)
-        except compare.HalfFailed as error:
-            self._say(str(error))
-            return EXIT_NOT_RUN
+        except (errors.Failure, KeyboardInterrupt) as error:
+            self._say(str(error) or 'Interrupted.')
+            return base.UNSURE
+        finally:
+            signal.signal(signal.SIGTERM, previous)
         print(f'\n{compare.render(pairs)}', file=self.app.stdout)
         failed = sum(ours.verdict != runner.HELD for _, ours in pairs)
         if failed:
             self._say(f'{failed} of {len(pairs)} protected runs failed.')
-            return EXIT_FAILED
-        return EXIT_HELD
+            return base.FOUND
+        return base.FINE
 
     def _say(self, text: str) -> None:
         # One write, as both halves report through here.

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
 import contextlib
 import logging
 import signal
 
 from cliff import command
 
+from nova_saferaces.cmd import base
 from nova_saferaces.probes import errors
-
-EXIT_HELD = 0
-EXIT_RACE = 1
-EXIT_UNKNOWN = 2
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -110,13 +106,12 @@ class Probe(command.Command):
                 f'Could not tell: {type(error).__name__}: '
                 f'{errors.first_line(error)}'
             )
-        return EXIT_UNKNOWN
+        return base.UNSURE
 
     def _probe(self, args: argparse.Namespace) -> int:
         from nova_saferaces.probes import catalog
         from nova_saferaces.probes import cloud
         from nova_saferaces.probes import environment
-        from nova_saferaces.probes import output
         from nova_saferaces.probes import runner
 
         names = list(dict.fromkeys(args.probe or catalog.DEFAULT))
@@ -128,30 +123,35 @@ class Probe(command.Command):
             placement_limit=args.placement_limit,
             progress=self._say,
         )
-        self._say(output.plan(env, names, args.trials))
+        self._say(runner.plan(env, names, args.trials))
         if not args.yes and not self._confirmed():
             self._say('Nothing was created. To go ahead unasked, pass --yes.')
-            return EXIT_UNKNOWN
+            return base.UNSURE
 
-        def stop() -> None:
-            env.stop.request()
+        def stop(*_: object) -> None:
+            env.cleanup.interrupted = True
             self._say('Stopping, and removing what was created...')
 
         try:
-            with _on_stop_signal(stop):
+            with contextlib.ExitStack() as undo:
+                for number in STOP_SIGNALS:
+                    # A signal that is ignored, as under nohup, stays so.
+                    if signal.getsignal(number) != signal.SIG_IGN:
+                        previous = signal.signal(number, stop)
+                        undo.callback(signal.signal, number, previous)
                 report = runner.run_on(env, names, args.trials)
         finally:
             for what, why in env.cleanup.leftovers.items():
                 self._say(f'LEFT BEHIND: {what}: {why}')
-        render = output.as_json if args.format == 'json' else output.as_table
-        print(render(report), file=self.app.stdout)
+        render = report.as_json if args.format == 'json' else report.as_table
+        print(render(), file=self.app.stdout)
 
         verdicts = {result.verdict for result in report.results.values()}
         if runner.RACE in verdicts:
-            return EXIT_RACE
+            return base.FOUND
         if runner.UNKNOWN in verdicts or report.leftovers:
-            return EXIT_UNKNOWN
-        return EXIT_HELD
+            return base.UNSURE
+        return base.FINE
 
     def _confirmed(self) -> bool:
         print('Go ahead? [y/N] ', end='', file=self.app.stderr, flush=True)
@@ -162,21 +162,6 @@ class Probe(command.Command):
         # print may get in the way of clean-up.
         with contextlib.suppress(OSError, RuntimeError):
             print(text, file=self.app.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
-    # A signal that is ignored, as under nohup, stays so.
-    previous = {
-        number: signal.signal(number, lambda *_: stop())
-        for number in STOP_SIGNALS
-        if signal.getsignal(number) != signal.SIG_IGN
-    }
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _positive(text: str) -> int:

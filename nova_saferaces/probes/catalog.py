@@ -6,24 +6,22 @@ from nova_saferaces.probes.races import aggregates
 from nova_saferaces.probes.races import base
 from nova_saferaces.probes.races import bursts
 from nova_saferaces.probes.races import groups
-from nova_saferaces.probes.races import membership
-from nova_saferaces.probes.races import weighing
 
 _ALL: list[type[base.Probe]] = [
     aggregates.AddHosts,
     aggregates.RemoveHosts,
     aggregates.SetMetadata,
-    membership.TwoZones,
-    membership.Membership,
+    aggregates.TwoZones,
+    aggregates.Membership,
     bursts.MixedBurst,
     bursts.MultiCreate,
     groups.AntiAffinity,
     groups.AntiAffinitySurplus,
     groups.MaxPerHost,
     groups.Affinity,
-    weighing.SoftAntiAffinity,
-    weighing.SoftAffinity,
-    weighing.Spread,
+    groups.SoftAntiAffinity,
+    groups.SoftAffinity,
+    groups.Spread,
     bursts.Quota,
     bursts.ExactFill,
     aggregates.BeyondLimit,

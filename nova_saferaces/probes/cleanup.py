@@ -9,7 +9,6 @@ import secrets
 import time
 
 from nova_saferaces.probes import errors
-from nova_saferaces.probes import pacing
 
 UNDO_ATTEMPTS = 3
 
@@ -22,21 +21,27 @@ class Cleanup:
     cope with a thing that never came to be.
     """
 
-    def __init__(self, stop: pacing.Stop) -> None:
+    def __init__(self) -> None:
         self.prefix = f'saferaces-probe-{secrets.token_hex(4)}'
         # What could not be removed, and why.
         self.leftovers: dict[str, str] = {}
-        self._stop = stop
+        # A signal handler may set it. It is read between API calls, so that
+        # clean-up does not race with a create that is still in flight.
+        self.interrupted = False
         self._serial = itertools.count(1)
         self._scopes: list[dict[str, Callable[[], None]]] = []
 
     def new_name(self) -> str:
         return f'{self.prefix}-{next(self._serial)}'
 
+    def check_interrupt(self) -> None:
+        if self.interrupted:
+            raise errors.CannotTell('interrupted')
+
     def will_make(
         self, what: str, undo: Callable[[], None], whole_run: bool = False
     ) -> None:
-        self._stop.check()
+        self.check_interrupt()
         steps = self._scopes[0 if whole_run else -1]
         steps.pop(what, None)
         steps[what] = undo

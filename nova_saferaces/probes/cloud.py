@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-import dataclasses
-from typing import Any, Dict
+from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
+import contextlib
+import threading
+from typing import Any, Dict, TypeVar
 
 from keystoneauth1 import access
 from keystoneauth1 import adapter
@@ -13,42 +15,36 @@ from keystoneauth1 import identity
 from keystoneauth1 import session as ks_session
 from openstack import config as sdk_config
 from openstack.config import cloud_region
+import requests
 
 from nova_saferaces.probes import errors
 
-# The first to let a boot name its host and still pass through the filters.
-COMPUTE_MICROVERSION = '2.74'
-PLACEMENT_MICROVERSION = '1.36'
+VERSIONS = {'identity': '3', 'image': '2'}
+# 2.74 first let a boot name its host and still pass through the filters.
+MICROVERSIONS = {'compute': '2.74', 'placement': '1.36'}
 REQUEST_TIMEOUT = 180
 # Above the size of the largest burst.
 POOL_SIZE = 200
 
 Json = Dict[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Reply:
-    status: int
-    body: Any
-
-    @property
-    def message(self) -> str:
-        """The explanation in an error body of Nova, keystone or placement."""
-        faults = self.body.values() if isinstance(self.body, dict) else []
-        for fault in faults:
-            if fault and isinstance(fault, list):
-                fault = fault[0]
-            if isinstance(fault, dict):
-                text = fault.get('message') or fault.get('detail') or ''
-                return ' '.join(str(text).split())
-        return ''
+Item = TypeVar('Item')
+Value = TypeVar('Value')
 
 
 class Service:
     """One API. An unexpected reply, or none, raises ``CannotTell``."""
 
-    def __init__(self, endpoint: adapter.Adapter) -> None:
-        self._endpoint = endpoint
+    def __init__(self, cloud: Cloud, kind: str) -> None:
+        self._endpoint = adapter.Adapter(
+            cloud.region.get_session(),
+            auth=cloud.auth,
+            service_type=kind,
+            interface=cloud.region.get_interface(kind) or 'public',
+            region_name=cloud.region.get_region_name(kind) or None,
+            endpoint_override=cloud.region.get_endpoint(kind),
+            version=VERSIONS.get(kind),
+            default_microversion=MICROVERSIONS.get(kind),
+        )
 
     def request(
         self,
@@ -57,7 +53,7 @@ class Service:
         body: Json | None = None,
         query: Json | None = None,
         allow: Collection[int] = (),
-    ) -> Reply:
+    ) -> requests.Response:
         name = self._endpoint.service_type
         try:
             response = self._endpoint.request(
@@ -75,22 +71,20 @@ class Service:
             raise errors.CannotTell(
                 f'cannot reach the {name} API: {errors.first_line(error)}'
             ) from error
-        try:
-            reply = Reply(response.status_code, response.json())
-        except ValueError:
-            reply = Reply(response.status_code, None)
-        if reply.status >= 400 and reply.status not in allow:
+        if not response.ok and response.status_code not in allow:
             raise errors.CannotTell(
-                f'{name} answered {method} {path} with {reply.status} '
-                f'{reply.message}'.strip()
+                f'{name} answered {method} {path} with {response.status_code} '
+                f'{_explanation(response)}'.strip()
             )
-        return reply
+        return response
 
     def get(self, path: str, **query: object) -> Json:
-        return self.request('GET', path, query=query).body
+        return self.request('GET', path, query=query).json()
 
-    def post(self, path: str, body: Json) -> Json:
-        return self.request('POST', path, body).body
+    def post(
+        self, path: str, body: Json, allow: Collection[int] = ()
+    ) -> requests.Response:
+        return self.request('POST', path, body, allow=allow)
 
     def put(self, path: str, body: Json | None = None) -> None:
         self.request('PUT', path, body)
@@ -99,48 +93,41 @@ class Service:
         self.request('DELETE', path, allow=[404])
 
 
+def _explanation(response: requests.Response) -> str:
+    """The text in an error body of Nova, keystone or placement."""
+    with contextlib.suppress(ValueError, AttributeError):
+        for fault in response.json().values():
+            if fault and isinstance(fault, list):
+                fault = fault[0]
+            if isinstance(fault, dict):
+                text = fault.get('message') or fault.get('detail') or ''
+                return ' '.join(str(text).split())
+    return ''
+
+
 class Cloud:
     """The APIs of one region, as one user in one project."""
 
     def __init__(
         self, region: cloud_region.CloudRegion, auth: _Rescoped | None = None
     ) -> None:
-        self._region = region
-        self._session = region.get_session()
-        self._auth = auth or self._session.auth
-        self.name = region.name
+        self.region = region
+        self.auth = auth or region.get_session().auth
         try:
-            self.access = self._auth.get_access(self._session)
+            self.access = self.auth.get_access(region.get_session())
         except ks_exceptions.ClientException as error:
             raise errors.CannotTell(
-                f'cannot log in to cloud {self.name}: '
+                f'cannot log in to cloud {region.name}: '
                 f'{errors.first_line(error)}'
             ) from error
-        self.compute = self._service(
-            'compute', default_microversion=COMPUTE_MICROVERSION
-        )
-        self.placement = self._service(
-            'placement', default_microversion=PLACEMENT_MICROVERSION
-        )
-        self.identity = self._service('identity', version='3')
-        self.image = self._service('image', version='2')
+        self.compute = Service(self, 'compute')
+        self.placement = Service(self, 'placement')
+        self.identity = Service(self, 'identity')
+        self.image = Service(self, 'image')
 
     def in_project(self, project_id: str) -> Cloud:
         """The same user, in another project."""
-        return Cloud(self._region, _Rescoped(self._auth, project_id))
-
-    def _service(self, kind: str, **versions: Any) -> Service:
-        return Service(
-            adapter.Adapter(
-                self._session,
-                auth=self._auth,
-                service_type=kind,
-                interface=self._region.get_interface(kind) or 'public',
-                region_name=self._region.get_region_name(kind) or None,
-                endpoint_override=self._region.get_endpoint(kind),
-                **versions,
-            )
-        )
+        return Cloud(self.region, _Rescoped(self.auth, project_id))
 
 
 class _Rescoped(identity.BaseIdentityPlugin):
@@ -184,3 +171,19 @@ def connect(name: str | None = None, clouds_yaml: str | None = None) -> Cloud:
         if isinstance(pool, ks_session.TCPKeepAliveAdapter):
             pool.init_poolmanager(POOL_SIZE, POOL_SIZE)
     return Cloud(region)
+
+
+def at_once(
+    call: Callable[[Item], Value], items: Sequence[Item]
+) -> list[Value]:
+    """Call once per item, all released together; wait for every call."""
+    if not items:
+        return []
+    start = threading.Barrier(len(items), timeout=60)
+
+    def released(item: Item) -> Value:
+        start.wait()
+        return call(item)
+
+    with futures.ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(released, items))

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-import dataclasses
 import functools
 import math
-from typing import Any
 from urllib import parse
 
-from nova_saferaces.probes import aggregate as aggregate_api
 from nova_saferaces.probes import cleanup
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts as hosts_api
-from nova_saferaces.probes import pacing
-from nova_saferaces.probes import project
 from nova_saferaces.probes import tenant as tenant_api
 
 DEFAULT_TIMEOUT = 300
@@ -40,24 +35,25 @@ class Environment:
     ) -> None:
         self.cloud = cloud
         self.hosts = hosts_api.choose(cloud, hosts)
-        self.image = _choose_image(cloud, image)
+        self.image = _find_image(cloud, image) if image else _smallest(cloud)
+        self.small = _least_size(self.image)
         self.placement_limit = placement_limit
         self.progress = progress
-        self.stop = pacing.Stop()
-        self.cleanup = cleanup.Cleanup(self.stop)
+        self.cleanup = cleanup.Cleanup()
         self._timeout = timeout
         self._traits: dict[frozenset[hosts_api.Host], str] = {}
         self._controls_passed: set[str] = set()
         self._working: list[hosts_api.Host] | None = None
 
-    @property
-    def small(self) -> hosts_api.Resources:
-        return self.image.least_size
-
     @functools.cached_property
     def tenant(self) -> tenant_api.Tenant:
         """The project that the probes share."""
-        return self.new_tenant(whole_run=True)
+        return self.new_tenant()
+
+    def new_tenant(self, quota: int | None = None) -> tenant_api.Tenant:
+        return tenant_api.Tenant(
+            self.cloud, self.cleanup, self.image['id'], self._timeout, quota
+        )
 
     @property
     def working_hosts(self) -> list[hosts_api.Host]:
@@ -77,36 +73,6 @@ class Environment:
                 control()
             self._controls_passed.add(name)
 
-    def room(self, host: hosts_api.Host, size: hosts_api.Resources) -> int:
-        return host.slots(size, hosts_api.usage(self.cloud, host))
-
-    def empty(self, hosts: Iterable[hosts_api.Host]) -> list[hosts_api.Host]:
-        return [h for h in hosts if not hosts_api.usage(self.cloud, h)]
-
-    def new_tenant(
-        self, max_servers: int | None = None, whole_run: bool = False
-    ) -> tenant_api.Tenant:
-        name = self.cleanup.new_name()
-        servers = None
-
-        def delete_project() -> None:
-            if servers in self.cleanup.leftovers:
-                raise errors.CannotTell('it still has servers')
-            project.delete(self.cloud, name)
-
-        self.cleanup.will_make(f'project {name}', delete_project, whole_run)
-        tenant = tenant_api.Tenant(
-            project.create(self.cloud, name, max_servers),
-            self.cleanup,
-            self.stop,
-            self.image.id,
-            self._timeout,
-        )
-        # One more try for servers that outlived their own scope.
-        servers = f'servers in project {tenant.project_id}'
-        self.cleanup.will_make(servers, tenant.delete_servers, whole_run)
-        return tenant
-
     def flavor(
         self,
         hosts: Sequence[hosts_api.Host] | None,
@@ -120,9 +86,8 @@ class Environment:
             specs[f'trait:{self._trait_on(hosts)}'] = 'required'
         name = self.cleanup.new_name()
         path = f'/flavors/{name}'
-        self.cleanup.will_make(
-            f'flavor {name}', lambda: self.cloud.compute.delete(path)
-        )
+        compute = self.cloud.compute
+        self.cleanup.will_make(f'flavor {name}', lambda: compute.delete(path))
         flavor = {
             'id': name,
             'name': name,
@@ -131,19 +96,32 @@ class Environment:
             'disk': size['DISK_GB'],
             'os-flavor-access:is_public': False,
         }
-        self.cloud.compute.post('/flavors', {'flavor': flavor})
-        self.cloud.compute.post(
-            f'{path}/os-extra_specs', {'extra_specs': specs}
-        )
+        compute.post('/flavors', {'flavor': flavor})
+        compute.post(f'{path}/os-extra_specs', {'extra_specs': specs})
         return name
 
-    def aggregate(self, as_zone: bool = False) -> aggregate_api.Aggregate:
+    def aggregate(self, as_zone: bool = False) -> hosts_api.Aggregate:
         name = self.cleanup.new_name()
-        self.cleanup.will_make(
-            f'aggregate {name}', lambda: aggregate_api.delete(self.cloud, name)
-        )
-        zone = name if as_zone else None
-        return aggregate_api.Aggregate(self.cloud, name, zone)
+        compute = self.cloud.compute
+
+        def delete() -> None:
+            for each in compute.get('/os-aggregates')['aggregates']:
+                if each['name'] == name:
+                    hosts_api.Aggregate(self.cloud, each).delete(each['hosts'])
+
+        self.cleanup.will_make(f'aggregate {name}', delete)
+        body = {'name': name, 'availability_zone': name if as_zone else None}
+        created = compute.post('/os-aggregates', {'aggregate': body}).json()
+        return hosts_api.Aggregate(self.cloud, created['aggregate'])
+
+    def hosts_in_zones(self, prefix: str = '') -> set[str]:
+        """The members of zones whose aggregate's name has this prefix."""
+        return {
+            name
+            for each in self.cloud.compute.get('/os-aggregates')['aggregates']
+            if each['availability_zone'] and each['name'].startswith(prefix)
+            for name in each['hosts']
+        }
 
     def disable(self, host: hosts_api.Host) -> None:
         """Keep new servers off a host until the scope ends."""
@@ -157,13 +135,7 @@ class Environment:
             return service['status'], service['disabled_reason']
 
         def enable() -> None:
-            listed = self.cloud.compute.get('/os-aggregates')['aggregates']
-            if any(
-                each['name'].startswith(self.cleanup.prefix)
-                and each['availability_zone']
-                and host.name in each['hosts']
-                for each in listed
-            ):
+            if host.name in self.hosts_in_zones(self.cleanup.prefix):
                 raise errors.CannotTell('it is still in a temporary zone')
             # An operator who has disabled it since has the last word.
             if state() == ('disabled', reason):
@@ -205,43 +177,29 @@ class Environment:
         def remove() -> None:
             for host in members:
                 hosts_api.retag(
-                    self.cloud, host.provider, 'traits', remove=trait
+                    self.cloud, host.provider, 'traits', trait, False
                 )
             self.cloud.placement.delete(f'/traits/{trait}')
 
         self.cleanup.will_make(f'trait {trait}', remove, whole_run=True)
         self.cloud.placement.put(f'/traits/{trait}')
         for host in members:
-            hosts_api.retag(self.cloud, host.provider, 'traits', add=trait)
+            hosts_api.retag(self.cloud, host.provider, 'traits', trait, True)
         self._traits[members] = trait
         return trait
 
 
-@dataclasses.dataclass(frozen=True)
-class Image:
-    id: str
-    name: str
-    least_size: hosts_api.Resources
-
-
-def _choose_image(cloud: cloud_api.Cloud, wanted: str | None) -> Image:
-    """The image of this name or ID, or else the smallest public one."""
-    image = _find_image(cloud, wanted) if wanted else _smallest_image(cloud)
+def _least_size(image: cloud_api.Json) -> hosts_api.Resources:
     size = int(image.get('virtual_size') or image.get('size') or 0)
-    return Image(
-        id=image['id'],
-        name=image.get('name') or image['id'],
-        least_size={
-            'VCPU': 1,
-            'MEMORY_MB': max(LEAST_RAM_MB, image.get('min_ram') or 0),
-            'DISK_GB': max(
-                1, image.get('min_disk') or 0, math.ceil(size / 2**30)
-            ),
-        },
-    )
+    return {
+        'VCPU': 1,
+        'MEMORY_MB': max(LEAST_RAM_MB, image.get('min_ram') or 0),
+        'DISK_GB': max(1, image.get('min_disk') or 0, math.ceil(size / 2**30)),
+    }
 
 
-def _find_image(cloud: cloud_api.Cloud, wanted: str) -> dict[str, Any]:
+def _find_image(cloud: cloud_api.Cloud, wanted: str) -> cloud_api.Json:
+    """The image of this name or ID."""
     # Without eq:, glance takes what precedes a colon for an operator.
     listed = cloud.image.get('/images', name=f'eq:{wanted}', status='active')
     named = [image for image in listed['images'] if image['name'] == wanted]
@@ -251,12 +209,12 @@ def _find_image(cloud: cloud_api.Cloud, wanted: str) -> dict[str, Any]:
         return named[0]
     path = f'/images/{parse.quote(wanted, safe="")}'
     reply = cloud.image.request('GET', path, allow=[404])
-    if reply.status != 200 or reply.body.get('status') != 'active':
+    if reply.status_code != 200 or reply.json().get('status') != 'active':
         raise errors.CannotTell(f'there is no active image {wanted}')
-    return reply.body
+    return reply.json()
 
 
-def _smallest_image(cloud: cloud_api.Cloud) -> dict[str, Any]:
+def _smallest(cloud: cloud_api.Cloud) -> cloud_api.Json:
     # Public only: an administrator also sees every tenant's own images.
     listed = cloud.image.get(
         '/images', visibility='public', status='active', sort='size:asc'

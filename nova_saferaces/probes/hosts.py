@@ -1,11 +1,10 @@
-"""The compute hosts a run may use, and the room on them."""
+"""The compute hosts a run may use, their room and their aggregates."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
-import dataclasses
-from typing import Any, Dict
+from collections.abc import Collection, Sequence
+from typing import Dict
 
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
@@ -17,13 +16,28 @@ RETAG_ATTEMPTS = 20
 Resources = Dict[str, int]
 
 
-@dataclasses.dataclass(frozen=True)
 class Host:
-    name: str
-    provider: str
-    service_id: str
-    capacity: Resources = dataclasses.field(compare=False)
-    max_unit: Resources = dataclasses.field(compare=False)
+    """One compute host, from its entry in the list of hypervisors."""
+
+    def __init__(self, cloud: cloud_api.Cloud, node: cloud_api.Json) -> None:
+        self.name: str = node['service']['host']
+        self.provider: str = node['id']
+        self.service_id: str = node['service']['id']
+        self._cloud = cloud
+        inventories = self.read('inventories')
+        self.capacity = {
+            kind: int((i['total'] - i['reserved']) * i['allocation_ratio'])
+            for kind, i in inventories.items()
+        }
+        self.max_unit = {k: i['max_unit'] for k, i in inventories.items()}
+
+    def read(self, part: str) -> cloud_api.Json:
+        path = f'/resource_providers/{self.provider}/{part}'
+        return self._cloud.placement.get(path)[part]
+
+    def usage(self) -> collections.Counter[str]:
+        """What placement has handed out here; empty if nothing."""
+        return +collections.Counter(self.read('usages'))
 
     def slots(self, size: Resources, used: Resources | None = None) -> int:
         """How many servers of this size fit beside what is used."""
@@ -37,30 +51,18 @@ class Host:
         return max(0, min(fits, default=0))
 
 
-def usage(cloud: cloud_api.Cloud, host: Host) -> Resources:
-    """What placement has handed out on a host; empty if nothing."""
-    reply = cloud.placement.get(f'/resource_providers/{host.provider}/usages')
-    return {kind: used for kind, used in reply['usages'].items() if used}
-
-
 def retag(
-    cloud: cloud_api.Cloud,
-    provider: str,
-    kind: str,
-    add: str | None = None,
-    remove: str | None = None,
+    cloud: cloud_api.Cloud, provider: str, kind: str, tag: str, wanted: bool
 ) -> None:
-    """Change one of a provider's traits or aggregates, and keep the rest."""
+    """Add or remove one trait or aggregate, and keep the others."""
     path = f'/resource_providers/{provider}/{kind}'
     for _ in range(RETAG_ATTEMPTS):
         # The body carries the generation, so nobody's change is overwritten.
         body = cloud.placement.get(path)
-        tags = {*body[kind], add} - {remove, None}
-        if tags == set(body[kind]):
+        if (tag in body[kind]) == wanted:
             return
-        body[kind] = list(tags)
-        reply = cloud.placement.request('PUT', path, body, allow=[409])
-        if reply.status != 409:
+        body[kind] = list(set(body[kind]) ^ {tag})
+        if cloud.placement.request('PUT', path, body, allow=[409]).ok:
             return
     raise errors.CannotTell(f'provider {provider} changes too fast to update')
 
@@ -75,7 +77,12 @@ def alike(hosts: Sequence[Host]) -> list[Host]:
 
 def choose(cloud: cloud_api.Cloud, names: Sequence[str]) -> list[Host]:
     """The named hosts, or else the emptiest ones. Changes nothing."""
-    nodes = list(_hypervisors(cloud))
+    page = cloud.compute.get('/os-hypervisors/detail')
+    nodes = page['hypervisors']
+    while page['hypervisors'] and page.get('hypervisors_links'):
+        marker = nodes[-1]['id']
+        page = cloud.compute.get('/os-hypervisors/detail', marker=marker)
+        nodes += page['hypervisors']
     node_counts = collections.Counter(n['service']['host'] for n in nodes)
     fit = {
         node['service']['host']: node
@@ -93,30 +100,45 @@ def choose(cloud: cloud_api.Cloud, names: Sequence[str]) -> list[Host]:
         raise errors.CannotTell('the cloud has no enabled, running host')
     emptiest = sorted(fit, key=lambda n: (fit[n]['running_vms'] or 0, n))
     chosen = dict.fromkeys(names or emptiest[:DEFAULT_HOST_COUNT])
-    return [_describe(cloud, fit[name]) for name in chosen]
+    return [Host(cloud, fit[name]) for name in chosen]
 
 
-def _hypervisors(cloud: cloud_api.Cloud) -> Iterator[dict[str, Any]]:
-    page = cloud.compute.get('/os-hypervisors/detail')
-    yield from page['hypervisors']
-    while page['hypervisors'] and page.get('hypervisors_links'):
-        page = cloud.compute.get(
-            '/os-hypervisors/detail', marker=page['hypervisors'][-1]['id']
+class Aggregate:
+    """A temporary host aggregate, as the API has shown it."""
+
+    def __init__(self, cloud: cloud_api.Cloud, shown: cloud_api.Json) -> None:
+        self.name = shown['name']
+        self._cloud = cloud
+        self._uuid = shown['uuid']
+        self._path = f'/os-aggregates/{shown["id"]}'
+
+    def add(self, host: Host, allow: Collection[int] = ()) -> int:
+        return self._act({'add_host': {'host': host.name}}, allow)
+
+    def remove(self, host: Host, allow: Collection[int] = ()) -> int:
+        return self._act({'remove_host': {'host': host.name}}, allow)
+
+    def set_key(self, key: str) -> None:
+        self._act({'set_metadata': {'metadata': {key: 'true'}}}, ())
+
+    def host_names(self) -> set[str]:
+        return set(self._cloud.compute.get(self._path)['aggregate']['hosts'])
+
+    def providers(self) -> set[str]:
+        """The members according to placement."""
+        listed = self._cloud.placement.get(
+            '/resource_providers', member_of=self._uuid
         )
-        yield from page['hypervisors']
+        return {provider['uuid'] for provider in listed['resource_providers']}
 
+    def delete(self, host_names: Sequence[str]) -> None:
+        for name in host_names:
+            self._act({'remove_host': {'host': name}}, [404])
+        # A race that was seen may have left members in placement alone.
+        for provider in self.providers():
+            retag(self._cloud, provider, 'aggregates', self._uuid, False)
+        self._cloud.compute.delete(self._path)
 
-def _describe(cloud: cloud_api.Cloud, node: dict[str, Any]) -> Host:
-    inventories = cloud.placement.get(
-        f'/resource_providers/{node["id"]}/inventories'
-    )['inventories']
-    return Host(
-        name=node['service']['host'],
-        provider=node['id'],
-        service_id=node['service']['id'],
-        capacity={
-            kind: int((i['total'] - i['reserved']) * i['allocation_ratio'])
-            for kind, i in inventories.items()
-        },
-        max_unit={kind: i['max_unit'] for kind, i in inventories.items()},
-    )
+    def _act(self, action: cloud_api.Json, allow: Collection[int]) -> int:
+        path = f'{self._path}/action'
+        return self._cloud.compute.post(path, action, allow).status_code

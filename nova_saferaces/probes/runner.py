@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 import contextlib
 import dataclasses
+import json
+import textwrap
 from typing import Any
+
+import prettytable
 
 from nova_saferaces.probes import catalog
 from nova_saferaces.probes import cloud as cloud_api
@@ -16,6 +20,7 @@ from nova_saferaces.probes.races import base
 HELD = 'held'
 RACE = 'race'
 UNKNOWN = 'unknown'
+LABELS = {HELD: 'held', RACE: 'RACE SEEN', UNKNOWN: 'could not tell'}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,52 @@ class Report:
     results: dict[str, Result]
     # What clean-up could not remove, and why.
     leftovers: dict[str, str]
+
+    def as_table(self) -> str:
+        columns = ['Probe', 'Verdict', 'Wrong', 'Observed']
+        table = prettytable.PrettyTable(columns)
+        table.align = 'l'
+        table.max_width['Observed'] = 50
+        for name, result in self.results.items():
+            wrong = f'{result.wrong}/{result.trials}'
+            table.add_row([name, LABELS[result.verdict], wrong, result.detail])
+        return table.get_string()
+
+    def as_json(self) -> str:
+        document = {
+            'results': [dataclasses.asdict(r) for r in self.results.values()],
+            'leftovers': list(self.leftovers),
+        }
+        return json.dumps(document, indent=2)
+
+
+def plan(
+    env: environment.Environment, names: Sequence[str], trials: int
+) -> str:
+    """What a run would create, for the user to agree to."""
+    size = env.small
+    width = max(map(len, names))
+    lines = [
+        f'Cloud:  {env.cloud.region.name}',
+        f'Hosts:  {", ".join(host.name for host in env.hosts)}',
+        f'Image:  {env.image.get("name") or env.image["id"]}',
+        f'Trials: {trials} of each probe',
+        '',
+        textwrap.fill(
+            f'Probes that boot servers share a temporary project, private '
+            f'flavors and placement traits on those hosts, and first boot one '
+            f'server on each host; Nova ranks a host last after a build fails '
+            f'there. Unless stated, a server has 1 CPU, '
+            f'{size["MEMORY_MB"]} MB, {size["DISK_GB"]} GB of disk and no '
+            f'network. Each trial creates, then removes:',
+            width=79,
+        ),
+        '',
+        *(f'  {n:{width}}  {catalog.PROBES[n].creates}' for n in names),
+        '',
+        f'All of it is named {env.cleanup.prefix}-*.',
+    ]
+    return '\n'.join(lines)
 
 
 def run(
@@ -60,12 +111,11 @@ def run_on(
 def run_probe(
     probe: base.Probe,
     trials: int,
-    around_trial: Callable[
-        [], contextlib.AbstractContextManager[Any]
-    ] = contextlib.nullcontext,
+    around_trial: contextlib.AbstractContextManager[Any] | None = None,
 ) -> Result:
     """Run one probe, inside a scope of its environment's clean-up."""
     env = probe.env
+    around_trial = around_trial or contextlib.nullcontext()
     seen: list[base.Observation] = []
     obstacle = None
     try:
@@ -75,7 +125,7 @@ def run_probe(
             probe.prepare()
             for number in range(1, trials + 1):
                 _require_clean_slate(env)
-                with env.cleanup.scope(), around_trial():
+                with env.cleanup.scope(), around_trial:
                     seen.append(probe.trial())
                 env.progress(
                     f'{probe.name} {number}/{trials}: '
@@ -84,7 +134,7 @@ def run_probe(
                 )
     except errors.CannotTell as error:
         obstacle = str(error)
-        if not env.stop.requested:
+        if not env.cleanup.interrupted:
             env.progress(f'{probe.name}: could not tell: {obstacle}')
     return conclude(probe.name, seen, obstacle)
 
@@ -104,6 +154,6 @@ def conclude(
 
 
 def _require_clean_slate(env: environment.Environment) -> None:
-    env.stop.check()
+    env.cleanup.check_interrupt()
     if env.cleanup.leftovers:
         raise errors.CannotTell('stopped, because a clean-up failed')

@@ -1,21 +1,24 @@
-"""Booting, watching and deleting servers in a temporary project."""
+"""Servers in a temporary project, so no real quota is used or changed."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 import dataclasses
-from typing import Any
+import re
+import time
 
 from nova_saferaces.probes import cleanup as cleanup_api
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts
-from nova_saferaces.probes import pacing
 
 # A compute frees an allocation just after the server leaves the listing.
 RELEASE_SECONDS = 15
 BUILD_EVENT = 'compute__do_build_and_run_instance'
+# Older releases of oslo.limit do not read -1 as unlimited.
+AMPLE = 2**31 - 1
+UNIFIED_LIMITS = ('servers', 'class:VCPU', 'class:MEMORY_MB', 'class:DISK_GB')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,18 +49,6 @@ class Server:
         return self.fault.startswith('No valid host')
 
     @property
-    def was_filtered_out(self) -> bool:
-        """Unlike a NoValidHost that an outage or a timeout caused."""
-        return self.no_valid_host and 'not enough hosts' in self.fault
-
-    @property
-    def was_aborted(self) -> bool:
-        return (
-            self.fault.startswith('Build of instance')
-            and 'aborted' in self.fault
-        )
-
-    @property
     def ending(self) -> str:
         if self.no_valid_host:
             return 'NoValidHost'
@@ -83,50 +74,67 @@ class Tenant:
 
     def __init__(
         self,
-        cloud: cloud_api.Cloud,
+        admin: cloud_api.Cloud,
         cleanup: cleanup_api.Cleanup,
-        stop: pacing.Stop,
         image_id: str,
         timeout: float,
+        max_servers: int | None = None,
     ) -> None:
-        self.project_id = cloud.access.project_id
-        self._cloud = cloud
+        """Makes the project. One with no quota lasts for the whole run."""
         self._cleanup = cleanup
-        self._stop = stop
         self._image_id = image_id
         self._timeout = timeout
+        self._may_refuse = [403] if max_servers else []
         self._server_ids: set[str] = set()
         self._may_be_soft_deleted = False
+        self._label = ''
+        name, whole_run = cleanup.new_name(), not max_servers
+
+        def delete() -> None:
+            if self._label in cleanup.leftovers:
+                raise errors.CannotTell('it still has servers')
+            for each in admin.identity.get('/projects', name=name)['projects']:
+                if each['name'] == name:
+                    admin.compute.delete(f'/os-quota-sets/{each["id"]}')
+                    # Its role assignments and unified limits go with it.
+                    admin.identity.delete(f'/projects/{each["id"]}')
+
+        cleanup.will_make(f'project {name}', delete, whole_run)
+        self._project_id = _create_project(admin, name)
+        _set_quota(admin, self._project_id, max_servers)
+        self._cloud = admin.in_project(self._project_id)
+        # One more try for servers that outlived their own scope.
+        self._label = f'servers in project {self._project_id}'
+        cleanup.will_make(self._label, self._delete_servers, whole_run)
 
     def group(self, policy: str, **rules: int) -> str:
         name = self._cleanup.new_name()
-        self._cleanup.will_make(
-            f'server group {name}', lambda: self._delete_group(name)
-        )
-        group: dict[str, Any] = {'name': name, 'policy': policy}
+        compute, path = self._cloud.compute, '/os-server-groups'
+
+        def delete() -> None:
+            for found in compute.get(path)['server_groups']:
+                if found['name'] == name:
+                    compute.delete(f'{path}/{found["id"]}')
+
+        self._cleanup.will_make(f'server group {name}', delete)
+        group: cloud_api.Json = {'name': name, 'policy': policy}
         if rules:
             group['rules'] = rules
-        created = self._cloud.compute.post(
-            '/os-server-groups', {'server_group': group}
-        )
+        created = compute.post(path, {'server_group': group}).json()
         return created['server_group']['id']
 
-    def boot(
-        self, *boots: Boot, may_refuse: bool = False, may_abort: bool = False
-    ) -> list[Server]:
+    def boot(self, *boots: Boot, may_abort: bool = False) -> list[Server]:
         """Send the requests at once; return how each server ended, in order.
 
         What says nothing about scheduling, such as a build that a host
         aborted, raises ``CannotTell``.
         """
-        self._cleanup.will_make(
-            f'servers in project {self.project_id}', self.delete_servers
-        )
-        allow = [403] if may_refuse else []
-        requests = pacing.at_once(lambda b: self._create(b, allow), boots)
+        self._cleanup.will_make(self._label, self._delete_servers)
+        requests = cloud_api.at_once(self._create, boots)
         ended = self._wait({id_ for ids in requests for id_ in ids})
         for server in ended.values():
-            if server.was_aborted and not may_abort:
+            aborted = re.match('Build of instance.*aborted', server.fault)
+            if aborted and not may_abort:
                 raise errors.CannotTell(f'a host failed: {server.fault}')
         return [
             server
@@ -134,12 +142,11 @@ class Tenant:
             for server in [ended[id_] for id_ in ids] or [Server('REFUSED')]
         ]
 
-    def usage(self) -> hosts.Resources:
+    def usage(self) -> collections.Counter[str]:
         """All that placement holds for the project."""
-        reply = self._cloud.placement.get(
-            '/usages', project_id=self.project_id
-        )
-        return {kind: used for kind, used in reply['usages'].items() if used}
+        placement = self._cloud.placement
+        held = placement.get('/usages', project_id=self._project_id)
+        return +collections.Counter(held['usages'])
 
     def was_rescheduled(self, server: Server) -> bool:
         path = f'/servers/{server.id}/os-instance-actions'
@@ -148,16 +155,16 @@ class Tenant:
         events = [e['event'] for e in action['instanceAction']['events']]
         return events.count(BUILD_EVENT) > 1
 
-    def delete_servers(self) -> None:
+    def _delete_servers(self) -> None:
         listed = self._listed()
         self._server_ids.update(listed)
         built = set(self._listed(status='ACTIVE') if listed else [])
-        pacing.at_once(lambda id_: self._delete(id_, id_ in built), listed)
-        if not pacing.poll(lambda: not self._listed(), self._timeout):
+        cloud_api.at_once(lambda id_: self._delete(id_, id_ in built), listed)
+        if not _poll(lambda: not self._listed(), self._timeout):
             raise errors.CannotTell(
                 f'still not deleted after {self._timeout:g} s'
             )
-        if not pacing.poll(lambda: not self.usage(), RELEASE_SECONDS):
+        if not _poll(lambda: not self.usage(), RELEASE_SECONDS):
             if self._may_be_soft_deleted:
                 raise errors.CannotTell(
                     'forceDelete was refused, and they still hold resources'
@@ -169,8 +176,8 @@ class Tenant:
                 raise errors.CannotTell('the project still holds resources')
         self._server_ids.clear()
 
-    def _create(self, boot: Boot, allow: Collection[int]) -> list[str]:
-        server: dict[str, Any] = {
+    def _create(self, boot: Boot) -> list[str]:
+        server: cloud_api.Json = {
             'name': self._cleanup.new_name(),
             'imageRef': self._image_id,
             'flavorRef': boot.flavor,
@@ -183,14 +190,12 @@ class Tenant:
             body['os:scheduler_hints'] = {'group': boot.group}
         if boot.count > 1:
             server.update(min_count=boot.count, return_reservation_id=True)
-        reply = self._cloud.compute.request(
-            'POST', '/servers', body, allow=allow
-        )
-        if reply.status in allow:
+        reply = self._cloud.compute.post('/servers', body, self._may_refuse)
+        if not reply.ok:
             return []
         if boot.count == 1:
-            return [reply.body['server']['id']]
-        ids = self._listed(reservation_id=reply.body['reservation_id'])
+            return [reply.json()['server']['id']]
+        ids = self._listed(reservation_id=reply.json()['reservation_id'])
         if len(ids) != boot.count:
             raise errors.CannotTell(
                 f'Nova lists {len(ids)} of the {boot.count} servers it took'
@@ -202,7 +207,7 @@ class Tenant:
         ended: dict[str, Server] = {}
 
         def all_ended() -> bool:
-            self._stop.check()
+            self._cleanup.check_interrupt()
             # The short listing costs the API far less than the detailed one.
             if ids.intersection(self._listed(status='BUILD')):
                 return False
@@ -215,10 +220,14 @@ class Tenant:
                     shown = self._cloud.compute.get(path)['server']
                 # The fault is recorded a moment after the ERROR state.
                 if shown['status'] == 'ACTIVE' or 'fault' in shown:
-                    ended[shown['id']] = _as_server(shown)
+                    host = shown.get('OS-EXT-SRV-ATTR:host') or ''
+                    fault = shown.get('fault', {}).get('message', '').split()
+                    ended[shown['id']] = Server(
+                        shown['status'], shown['id'], host, ' '.join(fault)
+                    )
             return len(ended) == len(ids)
 
-        if not pacing.poll(all_ended, self._timeout):
+        if not _poll(all_ended, self._timeout):
             raise errors.CannotTell(
                 f'servers were still building after {self._timeout:g} s'
             )
@@ -226,35 +235,78 @@ class Tenant:
 
     def _listed(self, **filters: str) -> list[str]:
         servers = self._cloud.compute.get('/servers', **filters)['servers']
-        return [
-            server['id']
-            for server in servers
-            if server['name'].startswith(self._cleanup.prefix)
-        ]
+        prefix = self._cleanup.prefix
+        return [s['id'] for s in servers if s['name'].startswith(prefix)]
 
     def _delete(self, server_id: str, built: bool) -> None:
         path = f'/servers/{server_id}'
         if built:
             # Where soft delete is on, a plain one keeps the allocation.
-            forced = self._cloud.compute.request(
-                'POST', f'{path}/action', {'forceDelete': None}, allow=[403]
-            )
-            if forced.status != 403:
+            force = {'forceDelete': None}
+            if self._cloud.compute.post(f'{path}/action', force, [403]).ok:
                 return
             self._may_be_soft_deleted = True
         self._cloud.compute.delete(path)
 
-    def _delete_group(self, name: str) -> None:
-        listed = self._cloud.compute.get('/os-server-groups')
-        for group in listed['server_groups']:
-            if group['name'] == name:
-                self._cloud.compute.delete(f'/os-server-groups/{group["id"]}')
+
+def _create_project(admin: cloud_api.Cloud, name: str) -> str:
+    """Make it, give the caller the roles it has now, and return its ID."""
+    if admin.access.application_credential_id:
+        raise errors.CannotTell(
+            'an application credential cannot enter a temporary project; '
+            'log in with a password or a token'
+        )
+    project = {
+        'name': name,
+        'domain_id': admin.access.project_domain_id or 'default',
+        'description': 'Temporary; made by nova-saferaces probe',
+    }
+    created = admin.identity.post('/projects', {'project': project}).json()
+    project_id = created['project']['id']
+    roles = f'/projects/{project_id}/users/{admin.access.user_id}/roles'
+    for role_id in admin.access.role_ids:
+        admin.identity.put(f'{roles}/{role_id}')
+    return project_id
 
 
-def _as_server(shown: dict[str, Any]) -> Server:
-    return Server(
-        status=shown['status'],
-        id=shown['id'],
-        host=shown.get('OS-EXT-SRV-ATTR:host') or '',
-        fault=' '.join(shown.get('fault', {}).get('message', '').split()),
+def _set_quota(
+    admin: cloud_api.Cloud, project_id: str, max_servers: int | None
+) -> None:
+    """No API tells which quota driver Nova runs, so serve both."""
+    unlimited = ['cores', 'ram', 'server_groups', 'server_group_members']
+    quota = {**dict.fromkeys(unlimited, -1), 'instances': max_servers or -1}
+    admin.compute.put(f'/os-quota-sets/{project_id}', {'quota_set': quota})
+    # A refusal from here on is not an error: if the unified limits matter, a
+    # boot or the quota probe's control will show it.
+    reply = admin.identity.request(
+        'GET', '/registered_limits', allow=[403, 404]
     )
+    if reply.status_code != 200:
+        return
+    wanted = dict.fromkeys(UNIFIED_LIMITS, AMPLE)
+    wanted['servers'] = max_servers or AMPLE
+    limits = [
+        {
+            'project_id': project_id,
+            'service_id': default['service_id'],
+            'region_id': default['region_id'],
+            'resource_name': default['resource_name'],
+            'resource_limit': wanted[default['resource_name']],
+        }
+        for default in reply.json()['registered_limits']
+        if default['resource_name'] in wanted
+    ]
+    if limits:
+        admin.identity.post('/limits', {'limits': limits}, allow=[403])
+
+
+def _poll(done: Callable[[], bool], timeout: float) -> bool:
+    """Ask, less and less often, until done; False if time ran out."""
+    deadline = time.monotonic() + timeout
+    pause = 0.2
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.3, 2)
+    return True

@@ -27,7 +27,7 @@ from nova_saferaces import fixture
 from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
-from nova_saferaces.tools.demo import cells
+from nova_saferaces.tools.demo import cloud as demo_cloud
 from tests.functional import faults
 from tests.functional import interleave
 
@@ -102,7 +102,7 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
                 setattr(cls, f'{name}_on_stock', _passing_on_stock(method))
 
     def setUp(self):
-        self.useFixture(cells.targeted_as_in_production())
+        self.useFixture(demo_cloud.cells_as_in_production())
         super().setUp()
         method = getattr(self, self._testMethodName)
         self.protected = not getattr(method, 'is_stock', False)

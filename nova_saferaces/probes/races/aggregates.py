@@ -1,13 +1,12 @@
-"""Do the schedulers see aggregate changes that were made at once?"""
+"""Do the schedulers and the records keep aggregate changes made at once?"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nova_saferaces.probes import aggregate as aggregate_api
+from nova_saferaces.probes import cloud
 from nova_saferaces.probes import errors
 from nova_saferaces.probes import hosts as hosts_api
-from nova_saferaces.probes import pacing
 from nova_saferaces.probes import tenant
 from nova_saferaces.probes.races import base
 
@@ -25,39 +24,43 @@ class FilterProbe(base.Probe):
         self.hosts = self.working_hosts(self.least_hosts)
         self.env.control_once('aggregate filter', self._control)
 
-    def keyed_aggregate(self) -> aggregate_api.Aggregate:
-        """An aggregate whose name is also a key in its metadata."""
+    def keyed_aggregate(
+        self, hosts: Sequence[hosts_api.Host] | None
+    ) -> hosts_api.Aggregate:
+        """A new aggregate, with a key that `boot` needs from now on."""
         aggregate = self.env.aggregate()
         aggregate.set_key(aggregate.name)
+        self.flavor = self.env.flavor(hosts, keys=[aggregate.name])
         return aggregate
 
-    def refused(self, servers: Sequence[tenant.Server]) -> int:
-        """How many the filters refused. Any other failure proves nothing."""
-        for server in servers:
-            if not server.active and not server.was_filtered_out:
-                raise errors.CannotTell(f'a build failed: {server.fault}')
-        return sum(server.no_valid_host for server in servers)
+    def require_placed(self, host: hosts_api.Host | None = None) -> None:
+        # The first boot may outrun the news of the change.
+        for _ in range(CONTROL_ATTEMPTS):
+            if not _refused(self.boot(host=host)):
+                return
+        raise errors.CannotTell(
+            'with nothing racing, a host in the aggregate refused its flavor'
+        )
 
     def _control(self) -> None:
-        aggregate = self.keyed_aggregate()
-        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
-        boot = tenant.Boot(flavor, self.hosts[0])
-        if not self.refused(self.env.tenant.boot(boot)):
+        aggregate = self.keyed_aggregate(self.hosts)
+        if not _refused(self.boot(host=self.hosts[0])):
             raise errors.CannotTell(
                 'AggregateInstanceExtraSpecsFilter is not enabled: a host '
                 'outside the aggregate took its flavor'
             )
         aggregate.add(self.hosts[0])
-        self.require_placed(boot)
+        self.require_placed(self.hosts[0])
 
-    def require_placed(self, boot: tenant.Boot) -> None:
-        # The first boot may outrun the news of the change.
-        for _ in range(CONTROL_ATTEMPTS):
-            if not self.refused(self.env.tenant.boot(boot)):
-                return
-        raise errors.CannotTell(
-            'with nothing racing, a host in the aggregate refused its flavor'
-        )
+
+def _refused(servers: Sequence[tenant.Server]) -> int:
+    """How many the filters refused. Any other failure proves nothing."""
+    for server in servers:
+        # An outage or a timeout gives NoValidHost with another reason.
+        filtered = server.no_valid_host and 'not enough hosts' in server.fault
+        if not server.active and not filtered:
+            raise errors.CannotTell(f'a build failed: {server.fault}')
+    return sum(server.no_valid_host for server in servers)
 
 
 class AddHosts(FilterProbe):
@@ -65,19 +68,16 @@ class AddHosts(FilterProbe):
     creates = 'an aggregate; a server on each host'
 
     def trial(self) -> base.Observation:
-        aggregate = self.keyed_aggregate()
-        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
-        pacing.at_once(aggregate.add, self.hosts)
+        aggregate = self.keyed_aggregate(self.hosts)
+        cloud.at_once(aggregate.add, self.hosts)
         listed = len(aggregate.host_names())
         servers = self.env.tenant.boot(
-            *(tenant.Boot(flavor, host) for host in self.hosts)
+            *(tenant.Boot(self.flavor, host) for host in self.hosts)
         )
-        unseen = self.refused(servers)
+        unseen = _refused(servers)
         if unseen:
-            self.require_room(
-                [h for h, s in zip(self.hosts, servers) if not s.active],
-                each=1,
-            )
+            failed = [h for h, s in zip(self.hosts, servers) if not s.active]
+            self.require_room(failed, each=1)
         added = len(self.hosts)
         return base.Observation(
             listed == added and not unseen,
@@ -91,17 +91,15 @@ class RemoveHosts(FilterProbe):
     creates = f'an aggregate; {SAMPLES} servers'
 
     def trial(self) -> base.Observation:
-        aggregate = self.keyed_aggregate()
-        flavor = self.env.flavor(self.hosts, keys=[aggregate.name])
+        aggregate = self.keyed_aggregate(self.hosts)
         for host in self.hosts:
             aggregate.add(host)
         with self.env.cleanup.scope():
-            self.require_placed(tenant.Boot(flavor))
+            self.require_placed()
         # Full hosts would refuse the servers too, and pass for removed.
         self.require_room(self.hosts, each=1)
-        pacing.at_once(aggregate.remove, self.hosts)
-        servers = self.env.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
-        placed = SAMPLES - self.refused(servers)
+        cloud.at_once(aggregate.remove, self.hosts)
+        placed = SAMPLES - _refused(self.boot(SAMPLES))
         return base.Observation(
             not placed,
             f'{len(self.hosts)} hosts removed; {placed} of {SAMPLES} '
@@ -119,12 +117,12 @@ class SetMetadata(FilterProbe):
         aggregate = self.env.aggregate()
         aggregate.add(self.hosts[0])
         keys = [f'{aggregate.name}-{n}' for n in range(self.keys)]
-        flavor = self.env.flavor(self.hosts, keys=keys)
+        self.flavor = self.env.flavor(self.hosts, keys=keys)
         self.require_room(self.hosts[:1], each=SAMPLES)
-        pacing.at_once(aggregate.set_key, keys)
-        servers = self.env.tenant.boot(*[tenant.Boot(flavor)] * SAMPLES)
+        cloud.at_once(aggregate.set_key, keys)
+        servers = self.boot(SAMPLES)
         return base.Observation(
-            not self.refused(servers),
+            not _refused(servers),
             f'{self.keys} keys set; servers that need them all: '
             f'{tenant.tally(servers)}',
         )
@@ -141,29 +139,26 @@ class BeyondLimit(FilterProbe):
         # First, as most clouds are too small and it needs no server.
         self._beyond(self.env.hosts)
         super().prepare()
-        self.aggregate = self.keyed_aggregate()
         self.host = self._beyond(self.hosts)
-        self.aggregate.add(self.host)
         # No trait, or placement would do the narrowing. The control has
         # shown that the filter keeps the server on our host.
-        self.flavor = self.env.flavor(None, keys=[self.aggregate.name])
+        self.keyed_aggregate(hosts=None).add(self.host)
         with self.env.cleanup.scope():
-            named = tenant.Boot(self.flavor, self.host)
-            if self.refused(self.env.tenant.boot(named)):
+            if _refused(self.boot(host=self.host)):
                 raise errors.CannotTell(
                     f'{self.host.name} refused the flavor when named'
                 )
 
     def trial(self) -> base.Observation:
         self._beyond([self.host])
-        servers = self.env.tenant.boot(tenant.Boot(self.flavor))
+        servers = self.boot()
         if servers[0].active and servers[0].host != self.host.name:
             raise errors.CannotTell(
                 f'the server went to {servers[0].host}: a scheduler lacks '
                 'AggregateInstanceExtraSpecsFilter'
             )
         return base.Observation(
-            not self.refused(servers),
+            not _refused(servers),
             f"only a host past placement's first "
             f'{self.env.placement_limit} fits: {tenant.tally(servers)}',
         )
@@ -186,8 +181,90 @@ class BeyondLimit(FilterProbe):
             root_required='!COMPUTE_STATUS_DISABLED',
             **query,
         )
-        return {
-            provider
-            for candidate in reply['allocation_requests']
-            for provider in candidate['allocations']
-        }
+        candidates = reply['allocation_requests']
+        return {uuid for each in candidates for uuid in each['allocations']}
+
+
+class TwoZones(base.Probe):
+    name = 'two-zones'
+    creates = (
+        'two zones; one empty host that is in no zone joins them, and is '
+        'DISABLED meanwhile'
+    )
+
+    def prepare(self) -> None:
+        zoned = self.env.hosts_in_zones()
+        unzoned = [host for host in self.env.hosts if host.name not in zoned]
+        spare = [host for host in unzoned if not host.usage()]
+        [self.host] = base.take(spare, 1, 1, 'empty hosts in no zone')
+        # A tenant's server that landed here would be tied to our zone.
+        self.env.disable(self.host)
+        if self.host.usage():
+            raise errors.CannotTell(f'{self.host.name} is no longer empty')
+        with self.env.cleanup.scope():
+            self.env.aggregate(as_zone=True).add(self.host)
+            second = self.env.aggregate(as_zone=True)
+            if second.add(self.host, allow=[409]) != 409:
+                raise errors.CannotTell(
+                    'with nothing racing, the host was let into two zones'
+                )
+
+    def trial(self) -> base.Observation:
+        zones = [self.env.aggregate(as_zone=True) for _ in range(2)]
+        statuses = sorted(
+            cloud.at_once(lambda z: z.add(self.host, allow=[409]), zones)
+        )
+        joined = sum(self.host.name in zone.host_names() for zone in zones)
+        return base.Observation(
+            joined == 1 and statuses == [200, 409],
+            f'the host is in {joined} of 2 zones; the calls got '
+            f'{statuses[0]} and {statuses[1]}',
+        )
+
+
+class Membership(base.Probe):
+    """Nova copies each change to placement in a separate write."""
+
+    name = 'membership'
+    aggregates = 6
+    creates = f'{aggregates} aggregates'
+
+    def prepare(self) -> None:
+        self.hosts = base.take(self.env.hosts, 2, 2, 'hosts')
+        with self.env.cleanup.scope():
+            aggregate = self.env.aggregate()
+            for host in self.hosts:
+                aggregate.add(host)
+            if aggregate.providers() != {h.provider for h in self.hosts}:
+                raise errors.CannotTell(
+                    'with nothing racing, Nova does not mirror aggregates '
+                    'to placement'
+                )
+
+    def trial(self) -> base.Observation:
+        joining, wavering = self.hosts
+        aggregates = [self.env.aggregate() for _ in range(self.aggregates)]
+        changes = []
+        for aggregate in aggregates:
+            changes += [
+                (aggregate.add, joining),
+                (aggregate.add, wavering),
+                (aggregate.remove, wavering),
+            ]
+        # A call may lose to its opposite; the records must agree even so.
+        statuses = cloud.at_once(
+            lambda change: change[0](change[1], [404, 409, 500]), changes
+        )
+        providers = {host.name: host.provider for host in self.hosts}
+        differing = lost = 0
+        for aggregate in aggregates:
+            listed = {providers[name] for name in aggregate.host_names()}
+            differing += listed != aggregate.providers()
+            lost += joining.provider not in listed
+        return base.Observation(
+            not differing and not lost and 500 not in statuses,
+            f'after {len(changes)} calls, Nova and placement differ on '
+            f'{differing} of {len(aggregates)} aggregates; {lost} lack '
+            f'the host that only joined; '
+            f'{statuses.count(500)} calls got a 500',
+        )

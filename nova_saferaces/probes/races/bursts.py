@@ -44,10 +44,9 @@ class MixedBurst(base.Probe):
         """Small servers that go first may rightly crowd the large one out."""
         to_crowd_out = 0
         for host in self.hosts:
-            used = hosts_api.usage(self.env.cloud, host)
+            used = host.usage()
             if host.slots(self.large, used):
-                for kind, amount in self.large.items():
-                    used[kind] = used.get(kind, 0) + amount
+                used.update(self.large)
                 to_crowd_out += host.slots(self.small, used) + 1
         if to_crowd_out <= self.small_count:
             raise errors.CannotTell(
@@ -66,48 +65,34 @@ class ExactFill(base.Probe):
     )
 
     def prepare(self) -> None:
-        self.hosts = base.take(
-            hosts_api.alike(self.env.empty(self.env.working_hosts)),
-            2,
-            self.most_hosts,
-            'empty working hosts of one size',
-        )
-        host = self.hosts[0]
+        hosts = self.alike_hosts(self.most_hosts, empty=True)
+        host = hosts[0]
         # Idle CPUs cost a host nothing; filling its memory could hurt it.
         share = max(1, host.capacity.get('VCPU', 0) // self.per_host)
-        size = {
-            **self.env.small,
-            'VCPU': min(share, host.max_unit.get('VCPU', 1)),
-        }
-        self.count = host.slots(size) * len(self.hosts)
-        self.flavor = self.env.flavor(self.hosts, size)
+        cpus = min(share, host.max_unit.get('VCPU', 1))
+        self.use(hosts, {**self.env.small, 'VCPU': cpus})
+        slots = host.slots(self.size)
+        self.count = slots * len(hosts)
+        # A filter may cap a host below what placement would allow.
         with self.env.cleanup.scope():
-            self._control(host, host.slots(size))
+            base.require_built(
+                self.boot(host=host, count=slots),
+                f'with nothing racing, {host.name} did not take {slots} '
+                f'servers',
+            )
 
     def trial(self) -> base.Observation:
-        if self.env.empty(self.hosts) != self.hosts:
+        if any(host.usage() for host in self.hosts):
             raise errors.CannotTell('the hosts are no longer empty')
-        servers = self.env.tenant.boot(
-            *[tenant.Boot(self.flavor)] * self.count
-        )
+        servers = self.boot(self.count)
         placed = all(server.active for server in servers)
         if not placed:
-            self.require_no_other_tenants(self.hosts, servers)
+            self.require_no_other_tenants(servers)
         return base.Observation(
             placed,
             f'{self.count} servers for the {self.count} places on '
             f'{len(self.hosts)} hosts: {tenant.tally(servers)}',
         )
-
-    def _control(self, host: hosts_api.Host, slots: int) -> None:
-        """A filter may cap a host below what placement would allow."""
-        together = tenant.Boot(self.flavor, host, count=slots)
-        for server in self.env.tenant.boot(together):
-            if not server.active:
-                raise errors.CannotTell(
-                    f'with nothing racing, {host.name} did not take {slots} '
-                    f'servers: {server.fault}'
-                )
 
 
 class MultiCreate(base.Probe):
@@ -117,26 +102,16 @@ class MultiCreate(base.Probe):
     creates = 'up to 10 servers'
 
     def prepare(self) -> None:
-        self.hosts = self.pick_hosts()
+        self.use(self.working_hosts(2, 10))
         # A server for every host leaves stock Nova no alternates.
         self.count = len(self.hosts)
-        self.size = self.pick_size()
-        self.flavor = self.env.flavor(self.hosts, self.size)
-
-    def pick_hosts(self) -> list[hosts_api.Host]:
-        return self.working_hosts(2, 10)
-
-    def pick_size(self) -> hosts_api.Resources:
-        return self.env.small
 
     def trial(self) -> base.Observation:
         self.require_room(self.hosts, total=self.count)
-        servers = self.env.tenant.boot(
-            tenant.Boot(self.flavor, count=self.count)
-        )
+        servers = self.boot(count=self.count)
         exact = sum(self._holds_its_own(s) for s in servers if s.active)
         # Counted by project, so claims that no server accounts for show.
-        held = self.env.tenant.usage().get('VCPU', 0) // self.size['VCPU']
+        held = self.env.tenant.usage()['VCPU'] // self.size['VCPU']
         text = f'{tenant.tally(servers)}; resources held for {held}'
         misplaced = sum(server.active for server in servers) - exact
         if misplaced:
@@ -144,9 +119,8 @@ class MultiCreate(base.Probe):
         return base.Observation(exact == held == self.count, text)
 
     def _holds_its_own(self, server: tenant.Server) -> bool:
-        allocations = self.env.cloud.placement.get(
-            f'/allocations/{server.id}'
-        )['allocations']
+        path = f'/allocations/{server.id}'
+        allocations = self.env.cloud.placement.get(path)['allocations']
         held: collections.Counter[str] = collections.Counter()
         for allocation in allocations.values():
             held.update(allocation['resources'])
@@ -159,21 +133,21 @@ class Quota(base.Probe):
 
     name = 'quota'
     limit = 10
+    own_tenant: tenant.Tenant
     creates = (
         f'a second project with a quota of {limit}; up to {2 * limit} servers'
     )
 
     def prepare(self) -> None:
-        self.hosts = self.working_hosts(1)
-        self.flavor = self.env.flavor(self.hosts)
-        self.tenant = self.env.new_tenant(max_servers=self.limit)
+        self.use(self.working_hosts(1))
+        self.own_tenant = self.env.new_tenant(quota=self.limit)
         with self.env.cleanup.scope():
-            if not self._is_refused(self.limit + 1):
+            if self.boot(count=self.limit + 1)[0].status != 'REFUSED':
                 raise errors.CannotTell(
                     f'the quota is not enforced: one request for '
                     f'{self.limit + 1} servers was taken'
                 )
-            if self._is_refused(self.limit):
+            if self.boot(count=self.limit)[0].status == 'REFUSED':
                 raise errors.CannotTell(
                     f'a tighter limit applies: one request for {self.limit} '
                     f'servers was refused'
@@ -181,20 +155,12 @@ class Quota(base.Probe):
 
     def trial(self) -> base.Observation:
         self.require_room(self.hosts, total=2 * self.limit)
-        servers = self.tenant.boot(
-            *[tenant.Boot(self.flavor)] * (2 * self.limit), may_refuse=True
-        )
+        servers = self.boot(2 * self.limit)
         active = sum(server.active for server in servers)
         refused = sum(server.status == 'REFUSED' for server in servers)
-        held = self.tenant.usage().get('VCPU', 0)
+        held = self.own_tenant.usage()['VCPU']
         return base.Observation(
             active == refused == held == self.limit,
             f'quota {self.limit}: {tenant.tally(servers)}; resources held '
             f'for {held}',
         )
-
-    def _is_refused(self, count: int) -> bool:
-        servers = self.tenant.boot(
-            tenant.Boot(self.flavor, count=count), may_refuse=True
-        )
-        return servers[0].status == 'REFUSED'

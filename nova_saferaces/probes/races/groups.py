@@ -1,9 +1,8 @@
-"""Do hard server group policies hold for members booted at once?"""
+"""Do group policies and the weighers hold for servers booted at once?"""
 
 from __future__ import annotations
 
 from nova_saferaces.probes import errors
-from nova_saferaces.probes import hosts as hosts_api
 from nova_saferaces.probes import tenant
 from nova_saferaces.probes.races import base
 
@@ -11,44 +10,32 @@ from nova_saferaces.probes.races import base
 class HardPolicy(base.Probe):
     policy: str
     filter_name: str
+    # The index of a host that a member may not take once host 0 has one.
+    barred: int
     most_hosts = 10
 
     def prepare(self) -> None:
-        self.hosts = self.working_hosts(2, self.most_hosts)
-        self.flavor = self.env.flavor(self.hosts)
+        self.use(self.working_hosts(2, self.most_hosts))
+        self.env.control_once(self.filter_name, self._control)
 
-    def control(self, allowed: hosts_api.Host, barred: hosts_api.Host) -> None:
+    def _control(self) -> None:
         """One by one, the scheduler must refuse to break the policy."""
-
-        def boot_one_by_one() -> None:
-            group = self.env.tenant.group(self.policy)
-            [first] = self.env.tenant.boot(
-                tenant.Boot(self.flavor, allowed, group)
+        group = self.env.tenant.group(self.policy)
+        first = self.boot(host=self.hosts[0], group=group)
+        base.require_built(first, f'a lone {self.policy} member failed')
+        [second] = self.boot(host=self.hosts[self.barred], group=group)
+        if not second.no_valid_host:
+            raise errors.CannotTell(
+                f'{self.filter_name} is not enabled: with nothing racing, '
+                f'the scheduler broke the policy'
             )
-            if not first.active:
-                raise errors.CannotTell(
-                    f'a lone {self.policy} member failed: {first.fault}'
-                )
-            [second] = self.env.tenant.boot(
-                tenant.Boot(self.flavor, barred, group)
-            )
-            if not second.no_valid_host:
-                raise errors.CannotTell(
-                    f'{self.filter_name} is not enabled: with nothing '
-                    f'racing, the scheduler broke the policy'
-                )
 
-        self.env.control_once(self.filter_name, boot_one_by_one)
-
-    def burst(self, count: int, **rules: int) -> list[tenant.Server]:
-        group = self.env.tenant.group(self.policy, **rules)
-        boot = tenant.Boot(self.flavor, group=group)
-        return self.env.tenant.boot(*[boot] * count)
-
-    def judge(
-        self, servers: list[tenant.Server], expected: list[int]
+    def burst(
+        self, expected: list[int], surplus: int = 0, **rules: int
     ) -> base.Observation:
-        """Members must lie as expected, and any others get NoValidHost."""
+        """Members must lie as expected, and the surplus get NoValidHost."""
+        group = self.env.tenant.group(self.policy, **rules)
+        servers = self.boot(sum(expected) + surplus, group=group)
         spread = tenant.per_host(servers)
         # The compute's late check hides a wrong choice by rescheduling.
         rescheduled = sum(
@@ -70,18 +57,14 @@ class AntiAffinity(HardPolicy):
     filter_name = 'ServerGroupAntiAffinityFilter'
     per_host = 1
     surplus = 0
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.control(self.hosts[0], barred=self.hosts[0])
+    barred = 0
 
     def trial(self) -> base.Observation:
         self.require_room(self.hosts, each=self.per_host)
         expected = [self.per_host] * len(self.hosts)
-        servers = self.burst(
-            sum(expected) + self.surplus, max_server_per_host=self.per_host
+        return self.burst(
+            expected, self.surplus, max_server_per_host=self.per_host
         )
-        return self.judge(servers, expected)
 
 
 class AntiAffinitySurplus(AntiAffinity):
@@ -92,7 +75,6 @@ class AntiAffinitySurplus(AntiAffinity):
 
 class MaxPerHost(AntiAffinity):
     name = 'max-per-host'
-    creates = 'a server group; up to 10 servers'
     most_hosts = 4
     per_host = 2
     surplus = 2
@@ -104,14 +86,62 @@ class Affinity(HardPolicy):
     creates = f'a server group; up to {members} servers'
     policy = 'affinity'
     filter_name = 'ServerGroupAffinityFilter'
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.control(self.hosts[0], barred=self.hosts[1])
+    barred = 1
 
     def trial(self) -> base.Observation:
         # Whichever host the first member picks must hold them all.
-        self.require_room(self.hosts, each=2)
-        rooms = [self.env.room(h, self.env.small) for h in self.hosts]
-        count = min(self.members, *rooms)
-        return self.judge(self.burst(count), [count])
+        room = self.require_room(self.hosts, each=2)
+        return self.burst([min(self.members, room)])
+
+
+class Spread(base.Probe):
+    """Does a burst spread or pack as the same boots do one by one?"""
+
+    name = 'spread'
+    creates = 'up to 6 servers, on empty hosts'
+    policy: str | None = None
+    no_pattern = 'the weighers neither spread nor pack them'
+
+    def prepare(self) -> None:
+        self.use(self.alike_hosts(6, empty=not self.policy))
+        with self.env.cleanup.scope():
+            group = self._group()
+            servers = [self.boot(group=group)[0] for _ in self.hosts]
+        base.require_built(servers)
+        self.expected = tenant.per_host(servers)
+        spreads = self.expected[0] == 1 and self.policy != 'soft-affinity'
+        packs = len(self.expected) == 1 and self.policy != 'soft-anti-affinity'
+        if not spreads and not packs:
+            raise errors.CannotTell(
+                f'one by one, the servers lie {_pattern(self.expected)}: '
+                f'{self.no_pattern}'
+            )
+
+    def trial(self) -> base.Observation:
+        self.require_room(self.hosts, each=self.expected[0])
+        servers = self.boot(len(self.hosts), group=self._group())
+        spread = tenant.per_host(servers)
+        if spread != self.expected and not self.policy:
+            self.require_no_other_tenants(servers)
+        return base.Observation(
+            spread == self.expected,
+            f'{tenant.tally(servers)}; per host {_pattern(spread)}, one by '
+            f'one {_pattern(self.expected)}',
+        )
+
+    def _group(self) -> str | None:
+        return self.env.tenant.group(self.policy) if self.policy else None
+
+
+class SoftAffinity(Spread):
+    name = policy = 'soft-affinity'
+    creates = 'a server group; up to 6 servers'
+    no_pattern = 'other weighers outweigh the policy; raise its multiplier'
+
+
+class SoftAntiAffinity(SoftAffinity):
+    name = policy = 'soft-anti-affinity'
+
+
+def _pattern(per_host: list[int]) -> str:
+    return '+'.join(map(str, per_host)) or '0'

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent import futures
 import contextlib
 import dataclasses
+from importlib import metadata
 import json
 import os
 import pathlib
@@ -14,18 +15,16 @@ import sys
 import tempfile
 import textwrap
 
+from packaging import requirements
 import prettytable
 
+from nova_saferaces import errors
 from nova_saferaces.probes import runner
 
 HALVES = ('stock', 'protected')
 VERDICTS = {runner.HELD: 'ok', runner.RACE: 'WRONG', runner.UNKNOWN: 'UNKNOWN'}
 KEPT_VARIABLE = 'OS_NOVA_DISABLE_EVENTLET_PATCHING'
 LOG_TAIL_LINES = 25
-
-
-class HalfFailed(Exception):
-    """One of the two processes did not run to its end."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +37,49 @@ class Outcome:
     detail: str
 
 
+def missing_packages() -> list[str]:
+    """The demo extra's requirements that this environment does not meet."""
+    unmet = []
+    for line in metadata.requires('nova-saferaces') or []:
+        wanted = requirements.Requirement(line)
+        if not wanted.marker or not wanted.marker.evaluate({'extra': 'demo'}):
+            continue
+        try:
+            version = metadata.version(wanted.name)
+        except metadata.PackageNotFoundError:
+            version = None
+        if not version or not wanted.specifier.contains(version, True):
+            unmet.append(f'{wanted.name}{wanted.specifier}')
+    return unmet
+
+
 def run(progress: Callable[[str], None]) -> list[tuple[Outcome, Outcome]]:
     """Each scenario's outcome on stock, and on protected."""
+
+    def read(half: str, process: subprocess.Popen[str]) -> list[Outcome]:
+        assert process.stdout
+        outcomes = []
+        for line in process.stdout:
+            # Nova logs to stdout a little, too.
+            if line.startswith('{"progress"'):
+                event = json.loads(line)
+                progress(f'{half:9}  {event["progress"]}')
+                if 'outcome' in event:
+                    outcomes.append(Outcome(**event['outcome']))
+        if process.wait():
+            log = (home / f'{half}.log').read_text().splitlines()
+            lines = [*log[-LOG_TAIL_LINES:], f'The {half} half crashed.']
+            raise errors.Failure('\n'.join(lines))
+        return outcomes
+
     with contextlib.ExitStack() as stack:
         home = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pool = stack.enter_context(futures.ThreadPoolExecutor(len(HALVES)))
         readers = []
         for half in HALVES:
-            process = _start(half, home)
-            stack.callback(process.wait)
+            process = stack.enter_context(_start(half, home))
             stack.callback(process.kill)
-            readers.append(pool.submit(_read, half, process, home, progress))
+            readers.append(pool.submit(read, half, process))
         for reader in futures.as_completed(readers):
             reader.result()
     stock, protected = (reader.result() for reader in readers)
@@ -60,30 +91,21 @@ def render(pairs: list[tuple[Outcome, Outcome]]) -> str:
     table.align = 'l'
     table.max_width = 22
     notes = []
-    for number, (stock, protected) in enumerate(pairs, 1):
-        table.add_row(
-            [
-                number,
-                f'{stock.report}\n{stock.title}',
-                f'{VERDICTS[stock.verdict]}\n{stock.detail}',
-                f'{VERDICTS[protected.verdict]}\n{protected.detail}',
-            ],
-            divider=True,
-        )
-        note = f'{number}. {_note(stock)}'
+    for number, pair in enumerate(pairs, 1):
+        stock = pair[0]
+        sides = [f'{VERDICTS[o.verdict]}\n{o.detail}' for o in pair]
+        heading = f'{stock.report}\n{stock.title}'
+        table.add_row([number, heading, *sides], divider=True)
+        note = f'{number}. {stock.note}'
+        if stock.verdict == runner.HELD and stock.fixed_in:
+            note += (
+                f' Stock already passes: upstream fixed this in Nova '
+                f'{stock.fixed_in}.'
+            )
+        elif stock.verdict == runner.HELD:
+            note += ' Stock did not go wrong this time.'
         notes.append(textwrap.fill(note, 79, subsequent_indent='   '))
     return '\n'.join([*notes, '', table.get_string()])
-
-
-def _note(stock: Outcome) -> str:
-    if stock.verdict != runner.HELD:
-        return stock.note
-    if stock.fixed_in:
-        return (
-            f'{stock.note} Stock already passes: upstream fixed this in '
-            f'Nova {stock.fixed_in}.'
-        )
-    return f'{stock.note} Stock did not go wrong this time.'
 
 
 def _start(half: str, home: pathlib.Path) -> subprocess.Popen[str]:
@@ -105,28 +127,3 @@ def _start(half: str, home: pathlib.Path) -> subprocess.Popen[str]:
             stderr=log,
             text=True,
         )
-
-
-def _read(
-    half: str,
-    process: subprocess.Popen[str],
-    home: pathlib.Path,
-    progress: Callable[[str], None],
-) -> list[Outcome]:
-    assert process.stdout
-    outcomes = []
-    with process.stdout:
-        for line in process.stdout:
-            # Nova logs to stdout a little, too.
-            if not line.startswith('{"progress"'):
-                continue
-            event = json.loads(line)
-            progress(f'{half:9}  {event["progress"]}')
-            if 'outcome' in event:
-                outcomes.append(Outcome(**event['outcome']))
-    if process.wait():
-        log = (home / f'{half}.log').read_text().splitlines()
-        raise HalfFailed(
-            '\n'.join([*log[-LOG_TAIL_LINES:], f'The {half} half crashed.'])
-        )
-    return outcomes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 import contextlib
 import threading
 from typing import Any
@@ -12,24 +12,28 @@ from nova.scheduler.client import query
 from nova.virt import fake
 from oslo_messaging.rpc import client as rpc_client
 
-# Calls that take turns never meet; this is how long the first one waits.
-MEETING_SECONDS = 5
-
 
 class Forcing(fixtures.Fixture):
-    """Wraps one method while in use."""
+    """While in use, sends the calls of some methods through `around`."""
 
-    # Whether the method was reached, so that a demo cannot pass idly.
+    methods: Sequence[tuple[type, str]] = ()
+    # Whether the forced step was reached, so that a demo cannot pass idly.
     applied = False
 
-    def wrap(
-        self, owner: type, name: str, around: Callable[..., object]
-    ) -> None:
-        """`around` gets the pending call, and then its arguments."""
+    def around(self, call: Callable[[], object], *args: Any) -> object:
+        """Gets the pending call, and then its positional arguments."""
+        return call()
+
+    def _setUp(self) -> None:
+        self._lock = threading.Lock()
+        for owner, name in self.methods:
+            self._wrap(owner, name)
+
+    def _wrap(self, owner: type, name: str) -> None:
         original = getattr(owner, name)
 
         def wrapper(*args: Any, **kwargs: Any) -> object:
-            return around(lambda: original(*args, **kwargs), *args, **kwargs)
+            return self.around(lambda: original(*args, **kwargs), *args)
 
         self.useFixture(fixtures.MockPatchObject(owner, name, wrapper))
 
@@ -37,82 +41,67 @@ class Forcing(fixtures.Fixture):
 class Meet(Forcing):
     """Holds calls of some methods at a barrier until enough have arrived."""
 
-    def __init__(
-        self,
-        calls: int,
-        *methods: tuple[type, str],
-        patience: float = MEETING_SECONDS,
-    ) -> None:
+    # Calls that take turns never meet; this is how long the first one waits.
+    seconds = 5
+
+    def __init__(self, calls: int, *methods: tuple[type, str]) -> None:
         super().__init__()
-        self._calls = calls
-        self._methods = methods
-        self._patience = patience
+        self.methods = methods
+        self._met = threading.Event()
+        self._barrier = threading.Barrier(calls, action=self._met.set)
 
-    def _setUp(self) -> None:
-        met = threading.Event()
-        barrier = threading.Barrier(self._calls, action=met.set)
-
-        def meet(call: Callable[[], object], *args: Any, **kw: Any) -> object:
-            self.applied = True
-            if not met.is_set():
-                with contextlib.suppress(threading.BrokenBarrierError):
-                    barrier.wait(self._patience)
-            return call()
-
-        for owner, name in self._methods:
-            self.wrap(owner, name, meet)
+    def around(self, call: Callable[[], object], *args: Any) -> object:
+        self.applied = True
+        if not self._met.is_set():
+            with contextlib.suppress(threading.BrokenBarrierError):
+                self._barrier.wait(self.seconds)
+        return call()
 
 
 class ReverseFanouts(Forcing):
     """Delivers the news of a number of add-host calls last to first."""
 
+    methods = ((query.SchedulerQueryClient, 'update_aggregates'),)
+
     def __init__(self, calls: int) -> None:
         super().__init__()
         self._calls = calls
+        self._held: list[Callable[[], object]] = []
 
-    def _setUp(self) -> None:
-        held: list[Callable[[], None]] = []
-        lock = threading.Lock()
-
-        def hold(send: Callable[[], None], *args: Any) -> None:
-            _client, _context, aggregates = args
-            with lock:
-                if self.applied or not aggregates[0].hosts:
+    def around(self, call: Callable[[], object], *args: Any) -> None:
+        _client, _context, aggregates = args
+        with self._lock:
+            if self.applied or not aggregates[0].hosts:
+                call()
+                return
+            self._held.append(call)
+            if len(self._held) == self._calls:
+                self.applied = True
+                for send in reversed(self._held):
                     send()
-                    return
-                held.append(send)
-                if len(held) == self._calls:
-                    self.applied = True
-                    for send_held in reversed(held):
-                        send_held()
-
-        self.wrap(query.SchedulerQueryClient, 'update_aggregates', hold)
 
 
 class SendTwice(Forcing):
     """Drops the scheduler's first answer and sends the request again."""
 
-    def _setUp(self) -> None:
-        def resend(call: Callable[[], object], *args: Any, **_: Any) -> object:
-            _client, _context, method = args
-            if method == 'select_destinations':
-                self.applied = True
-                call()
-            return call()
+    methods = ((rpc_client._BaseCallContext, 'call'),)
 
-        self.wrap(rpc_client._BaseCallContext, 'call', resend)
+    def around(self, call: Callable[[], object], *args: Any) -> object:
+        _client, _context, method = args
+        if method == 'select_destinations':
+            self.applied = True
+            call()
+        return call()
 
 
 class FailFirstSpawn(Forcing):
     """Fails the first spawn, on whichever host gets it."""
 
-    def _setUp(self) -> None:
-        first = threading.Lock()
+    methods = ((fake.FakeDriver, 'spawn'),)
 
-        def spawn(call: Callable[[], object], *args: Any, **kw: Any) -> object:
-            if first.acquire(blocking=False):
-                self.applied = True
-                raise RuntimeError('the demo failed this spawn')
-            return call()
-
-        self.wrap(fake.FakeDriver, 'spawn', spawn)
+    def around(self, call: Callable[[], object], *args: Any) -> object:
+        # Never released, so only the first call gets it.
+        if self._lock.acquire(blocking=False):
+            self.applied = True
+            raise RuntimeError('the demo failed this spawn')
+        return call()

@@ -7,8 +7,9 @@ stand-ins that know just what the probes ask of them.
 from __future__ import annotations
 
 from collections.abc import Callable
+import dataclasses
+import http.server
 import secrets
-import socketserver
 import threading
 from typing import Any
 import uuid
@@ -29,14 +30,13 @@ PATHS = {
 }
 
 
+@dataclasses.dataclass(eq=False)
 class Gateway(fixtures.Fixture):
-    def __init__(
-        self,
-        compute: Callable[..., Any],
-        placement: Callable[..., Any],
-        image: dict[str, Any],
-    ) -> None:
-        super().__init__()
+    compute: Callable[..., Any]
+    placement: Callable[..., Any]
+    image: dict[str, Any]
+
+    def _setUp(self) -> None:
         self.password = secrets.token_hex()
         self.admin_project = uuid.uuid4().hex
         # Names by ID.
@@ -44,11 +44,6 @@ class Gateway(fixtures.Fixture):
         # Project IDs by token.
         self.tokens: dict[str, str] = {}
         self._granted = {self.admin_project}
-        self._compute = compute
-        self._placement = placement
-        self._image = image
-
-    def _setUp(self) -> None:
         server = simple_server.make_server(
             '127.0.0.1', 0, webob.dec.wsgify(self._route), _Server, _Handler
         )
@@ -70,9 +65,12 @@ class Gateway(fixtures.Fixture):
         }
 
     def _route(self, request: webob.Request) -> Callable[..., object]:
-        if request.path_info.rstrip('/') == PATHS['identity']:
-            return self._versions('identity', 'v3.14')
-        if request.path_info == PATHS['identity'] + '/auth/tokens':
+        path = request.path_info.rstrip('/')
+        if path == PATHS['identity']:
+            link = {'rel': 'self', 'href': self.url + path}
+            version = {'id': 'v3.14', 'status': 'stable', 'links': [link]}
+            return webob.Response(json={'version': version})
+        if path == PATHS['identity'] + '/auth/tokens':
             return self._log_in(request.json['auth'])
         project = self.tokens.get(request.headers.get('X-Auth-Token'))
         if project not in self.projects:
@@ -82,14 +80,15 @@ class Gateway(fixtures.Fixture):
             request.headers['X-Auth-User'] = USER
             request.headers['X-Auth-Project-Id'] = project
             request.headers['X-Roles'] = ','.join(ROLES)
-            return self._compute
+            return self.compute
         if service == 'placement':
             request.headers['X-Auth-Token'] = USER
-            return self._placement
-        path = request.path_info.strip('/').split('/')[1:]
-        if service == 'image':
-            return self._images(path)
-        return self._projects(request, path)
+            return self.placement
+        if path == PATHS['image'] + '/images':
+            return webob.Response(json={'images': [self.image]})
+        if path.startswith(PATHS['identity'] + '/projects'):
+            return self._projects(request)
+        return _error(404, 'There is no such resource.')
 
     def _log_in(self, auth: dict[str, Any]) -> webob.Response:
         proof = auth['identity']
@@ -121,11 +120,7 @@ class Gateway(fixtures.Fixture):
         response.headers['X-Subject-Token'] = token
         return response
 
-    def _projects(
-        self, request: webob.Request, path: list[str]
-    ) -> webob.Response:
-        if path[:1] != ['projects']:
-            return _error(404, 'There is no such resource.')
+    def _projects(self, request: webob.Request) -> webob.Response:
         if request.method == 'POST':
             project = uuid.uuid4().hex
             self.projects[project] = request.json['project']['name']
@@ -133,33 +128,19 @@ class Gateway(fixtures.Fixture):
         if request.method == 'GET':
             listed = [{'id': i, 'name': n} for i, n in self.projects.items()]
             return webob.Response(json={'projects': listed})
+        _version, _projects, project, *_ = request.path_info.split('/')[1:]
         if request.method == 'PUT':
-            self._granted.add(path[1])
+            self._granted.add(project)
         else:
-            self.projects.pop(path[1], None)
+            self.projects.pop(project, None)
         return webob.Response(status=204)
-
-    def _images(self, path: list[str]) -> webob.Response:
-        if not path:
-            return self._versions('image', 'v2.0')
-        if path == ['images']:
-            return webob.Response(json={'images': [self._image]})
-        if path == ['images', self._image['id']]:
-            return webob.Response(json=self._image)
-        return _error(404, 'There is no such image.')
-
-    def _versions(self, kind: str, version: str) -> webob.Response:
-        link = {'rel': 'self', 'href': self.url + PATHS[kind]}
-        found = {'id': version, 'status': 'stable', 'links': [link]}
-        return webob.Response(json={'version': found})
 
 
 def _error(status: int, message: str) -> webob.Response:
     return webob.Response(status=status, json={'error': {'message': message}})
 
 
-class _Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
-    daemon_threads = True
+class _Server(simple_server.WSGIServer, http.server.ThreadingHTTPServer):
     request_queue_size = 128
 
 

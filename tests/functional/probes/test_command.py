@@ -27,6 +27,11 @@ class ProbeCommandTest(test_probes.CloudTestCase):
         super().setUp()
         self.start()
 
+    def wrap(self, method, around):
+        force = forcing.Forcing()
+        force.methods, force.around = [method], around
+        self.useFixture(force)
+
     def probe(self, arguments, answer='', **variables):
         environment = {
             name: value
@@ -85,9 +90,7 @@ class ProbeCommandTest(test_probes.CloudTestCase):
                 barrier.wait()
             return call()
 
-        self.useFixture(forcing.Forcing()).wrap(
-            *test_probes.ADD_HOST, meet_after_the_control
-        )
+        self.wrap(test_probes.ADD_HOST, meet_after_the_control)
         code = self.probe(
             '--yes --format json --probe two-zones --probe beyond-limit'
         )
@@ -121,7 +124,7 @@ class ProbeCommandTest(test_probes.CloudTestCase):
             self.process.send_signal(number)
             return call()
 
-        self.useFixture(forcing.Forcing()).wrap(*method, send)
+        self.wrap(method, send)
         self.assertEqual(2, self.probe(f'--yes --probe {probe}'), self.err)
         self.assertIn('interrupted', self.out)
         self.assert_cloud_is_as_before()

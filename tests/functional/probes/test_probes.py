@@ -38,13 +38,28 @@ class SmallQuota(bursts.Quota):
     limit = 2
 
 
+class Cloud(cloud.InProcessCloud):
+    """``options`` overrides Nova's settings, by group and then by name."""
+
+    def __init__(self, protected, sizes, options):
+        super().__init__(protected, sizes)
+        self.options = options or {}
+
+    def _start_apis(self):
+        for group, values in self.options.items():
+            self._case.flags(group=group, **values)
+        super()._start_apis()
+
+    def log(self):
+        """What Nova and placement have logged so far."""
+        return self._case.stdlog.logger.output
+
+
 class CloudTestCase(testtools.TestCase):
     protected = False
 
     def start(self, options=None, sizes=((2, 8), (2, 8))):
-        self.nova = self.useFixture(
-            cloud.InProcessCloud(self.protected, sizes, options)
-        )
+        self.nova = self.useFixture(Cloud(self.protected, sizes, options))
         self.cloud = self.nova.connect()
         self.before = self.everything()
 
@@ -84,13 +99,7 @@ class CloudTestCase(testtools.TestCase):
         with env.cleanup.scope():
             for name, force in plan.items():
                 probe = SmallQuota if name == 'quota' else catalog.PROBES[name]
-                results.append(
-                    runner.run_probe(
-                        probe(env),
-                        trials=1,
-                        around_trial=lambda f=force: f or fixtures.Fixture(),
-                    )
-                )
+                results.append(runner.run_probe(probe(env), 1, force))
         self.assertEqual([], [r for r in results if r.verdict != verdict])
         self.assertEqual({}, env.cleanup.leftovers)
         self.assert_cloud_is_as_before()
@@ -100,7 +109,8 @@ class CloudTestCase(testtools.TestCase):
 @functional.long_form_only
 class StockTest(CloudTestCase):
     def meet(self, calls, *methods):
-        return forcing.Meet(calls, *methods, patience=50)
+        self.patch(forcing.Meet, 'seconds', 50)
+        return forcing.Meet(calls, *methods)
 
     def test_aggregate_races_are_seen(self):
         self.start(sizes=[(4, 8)] * 2)
@@ -150,7 +160,8 @@ class ProtectedTest(CloudTestCase):
     protected = True
 
     def meet(self, calls, *methods):
-        return forcing.Meet(calls, *methods, patience=1)
+        self.patch(forcing.Meet, 'seconds', 1)
+        return forcing.Meet(calls, *methods)
 
     def test_aggregate_probes_hold(self):
         self.start(sizes=[(4, 8)] * 2)
@@ -218,7 +229,8 @@ class PreconditionTest(CloudTestCase):
         self.start()
         compute = self.cloud.compute
         zone = {'name': 'theirs', 'availability_zone': 'theirs'}
-        zone = compute.post('/os-aggregates', {'aggregate': zone})['aggregate']
+        created = compute.post('/os-aggregates', {'aggregate': zone})
+        zone = created.json()['aggregate']
         compute.post(
             f'/os-aggregates/{zone["id"]}/action',
             {'add_host': {'host': 'host1'}},

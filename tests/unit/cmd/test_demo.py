@@ -9,7 +9,6 @@ import testtools
 
 from nova_saferaces.cmd import demo
 from nova_saferaces.tools.demo import compare
-from nova_saferaces.tools.demo import extra
 
 
 def outcome(verdict, fixed_in=None):
@@ -27,7 +26,7 @@ class DemoCommandTest(testtools.TestCase):
         return demo.Demo(self.app, None).take_action(None)
 
     def test_exit_code_follows_the_protected_half(self):
-        self.patch(extra, 'missing', list)
+        self.patch(compare, 'missing_packages', list)
         for stock, protected, code in [
             ('race', 'held', 0),
             ('held', 'race', 1),
@@ -57,7 +56,7 @@ class DemoCommandTest(testtools.TestCase):
         self.assertIn('nova-saferaces[demo]', said)
 
     def test_a_half_that_crashes_shows_its_error(self):
-        self.patch(extra, 'missing', list)
+        self.patch(compare, 'missing_packages', list)
         broken = self.useFixture(fixtures.TempDir())
         with open(broken.join('nova.py'), 'w') as module:
             module.write('raise RuntimeError("this Nova is broken")')

@@ -3,15 +3,13 @@ import testtools
 
 from nova_saferaces.probes import cleanup
 from nova_saferaces.probes import errors
-from nova_saferaces.probes import pacing
 
 
 class CleanupTest(testtools.TestCase):
     def setUp(self):
         super().setUp()
         self.useFixture(fixtures.MockPatchObject(cleanup, 'time'))
-        self.stop = pacing.Stop()
-        self.cleanup = cleanup.Cleanup(self.stop)
+        self.cleanup = cleanup.Cleanup()
         self.removed = []
 
     def make(self, what, failures=0, **where):
@@ -34,10 +32,10 @@ class CleanupTest(testtools.TestCase):
         self.assertEqual(['server', 'flavor', 'project'], self.removed)
 
     def test_stop_makes_nothing_more_and_undoes_the_rest(self):
-        with testtools.ExpectedException(errors.Interrupted):
+        with testtools.ExpectedException(errors.CannotTell, 'interrupted'):
             with self.cleanup.scope():
                 self.make('flavor')
-                self.stop.request()
+                self.cleanup.interrupted = True
                 self.make('server')
         self.assertEqual(['flavor'], self.removed)
 

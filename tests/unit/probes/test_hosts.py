@@ -1,16 +1,21 @@
+from unittest import mock
+
 import testtools
 
 from nova_saferaces.probes import hosts
 
 
 def host(name='a', cpus=32, ram=8192):
-    return hosts.Host(
-        name,
-        provider=name,
-        service_id=name,
-        capacity={'VCPU': cpus, 'MEMORY_MB': ram},
-        max_unit={'VCPU': 8, 'MEMORY_MB': ram},
-    )
+    plain = {'reserved': 0, 'allocation_ratio': 1.0}
+    cloud = mock.Mock()
+    cloud.placement.get.return_value = {
+        'inventories': {
+            'VCPU': {**plain, 'total': cpus, 'max_unit': 8},
+            'MEMORY_MB': {**plain, 'total': ram, 'max_unit': ram},
+        }
+    }
+    service = {'host': name, 'id': name}
+    return hosts.Host(cloud, {'id': name, 'service': service})
 
 
 class HostsTest(testtools.TestCase):
