@@ -44,7 +44,7 @@ class Auditing(base.Lister):
 
         from nova_saferaces.tools import connectivity
         from nova_saferaces.tools.audit.cloud import Cloud
-        from nova_saferaces.tools.audit.pace import Pace
+        from nova_saferaces.tools.audit.cloud import Pace
 
         connectivity.api_database()
         connectivity.placement()
@@ -65,7 +65,8 @@ class Auditing(base.Lister):
         found = [each for each in report.findings if each.kind in kinds]
         if self.app_args.verbose_level:
             self.say(
-                f'Nodes: {report.nodes}. Servers: {report.servers}. '
+                f'Nodes: {len(cloud.topology.live_nodes)}. '
+                f'Servers: {report.servers}. '
                 f'Busy or lately changed, so left alone: {report.left_alone}. '
                 f'Findings: {len(found)}.'
             )
@@ -79,24 +80,14 @@ class Auditing(base.Lister):
 class Audit(Auditing):
     """Find drift between Nova and placement. Changes nothing."""
 
-    COLUMNS = (
-        'Kind',
-        'Subject',
-        'Problem',
-        'Evidence',
-        'Remedy',
-        'Repairable',
-    )
-
     def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         cloud = self.connect(parsed_args)
         found = self.find(cloud, parsed_args)
         self.report_gaps(cloud)
         self.found = bool(found)
-        return self.COLUMNS, [
-            [getattr(each, column.lower()) for column in self.COLUMNS]
-            for each in found
-        ]
+        fields = [name for name in findings.Finding._fields if name != 'basis']
+        rows = [[getattr(each, name) for name in fields] for each in found]
+        return [name.title() for name in fields], rows
 
 
 def _seconds(text: str) -> int:

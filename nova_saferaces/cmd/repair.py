@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 from typing import TYPE_CHECKING
 import uuid
 
@@ -12,7 +11,7 @@ from nova_saferaces.cmd import audit
 from nova_saferaces.cmd import base
 
 if TYPE_CHECKING:
-    from nova_saferaces.tools.audit import outcomes
+    from nova_saferaces.tools.audit.repair import Outcome
 
 
 class Repair(audit.Auditing):
@@ -52,41 +51,41 @@ class Repair(audit.Auditing):
 
     def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         work = self._repair if parsed_args.undo is None else self._undo
-        tally = work(parsed_args)
-        if tally.failure:
-            self.partial(tally.failure)
-        self.found |= not tally.is_all_well
-        if tally.outcomes and not parsed_args.apply:
+        outcomes = work(parsed_args)
+        for each in outcomes:
+            self.found |= not each.is_well
+            if each.outcome == 'failed':
+                self.partial(each.detail)
+        if outcomes and not parsed_args.apply:
             self.say('This was a dry run; --apply makes the changes.')
-        return self.COLUMNS, tally.outcomes
+        return self.COLUMNS, outcomes
 
-    def _repair(self, args: argparse.Namespace) -> outcomes.Tally:
+    def _repair(self, args: argparse.Namespace) -> list[Outcome]:
         from nova_saferaces.tools.audit import repair
         from nova_saferaces.tools.audit import repair_journal
 
-        with contextlib.ExitStack() as stack:
-            log = None
-            if args.apply:
-                log = repair_journal.Writer(
-                    args.journal or repair_journal.default_name(),
-                    lambda path: self.say(f'The journal is {path}'),
-                )
-                stack.enter_context(log).check()
-            cloud = self.connect(args)
-            found = self.find(cloud, args)
-            mender = repair.Repair(cloud, log, args.consumer, args.give_up)
-            named = {each.subject for each in found if mender.is_named(each)}
-            for name in sorted({*args.consumer, *args.give_up} - named):
-                self.found = True
-                self.say(
-                    f'nova-saferaces: {name} is left alone: no finding asks '
-                    f'for that option, or it changed within the grace period'
-                )
-            tally = mender.run(found)
+        log = None
+        if args.apply:
+            log = repair_journal.Writer(
+                args.journal or repair_journal.default_name(),
+                lambda path: self.say(f'The journal is {path}'),
+            )
+            log.check()
+        cloud = self.connect(args)
+        found = self.find(cloud, args)
+        mender = repair.Repair(cloud, log, args.consumer, args.give_up)
+        named = {each.subject for each in found if mender.is_named(each)}
+        for name in sorted({*args.consumer, *args.give_up} - named):
+            self.found = True
+            self.say(
+                f'nova-saferaces: {name} is left alone: no finding asks for '
+                f'that option, or it changed within the grace period'
+            )
+        outcomes = mender.run(found)
         self.report_gaps(cloud)
-        return tally
+        return outcomes
 
-    def _undo(self, args: argparse.Namespace) -> outcomes.Tally:
+    def _undo(self, args: argparse.Namespace) -> list[Outcome]:
         from nova_saferaces.tools.audit import repair_journal
         from nova_saferaces.tools.audit import undo
 

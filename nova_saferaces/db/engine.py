@@ -90,10 +90,10 @@ def many(name: str) -> sa.BindParameter:
     return sa.bindparam(name, expanding=True)
 
 
-def chunks(values: Iterable[T]) -> Iterator[list[T]]:
+def chunks(values: Iterable[T], size: int = _CHUNK) -> Iterator[list[T]]:
     listed = list(values)
-    for start in range(0, len(listed), _CHUNK):
-        yield listed[start : start + _CHUNK]
+    for start in range(0, len(listed), size):
+        yield listed[start : start + size]
 
 
 def milliseconds(seconds: float) -> int:

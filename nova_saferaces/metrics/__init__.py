@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 import contextlib
 import time
 from typing import Any
@@ -16,13 +16,18 @@ DUPLICATE_ABSORBED = 'duplicate_absorbed'
 STALE_VIEW_CORRECTED = 'stale_view_corrected'
 EVENTS = (CONFLICT, DUPLICATE_ABSORBED, STALE_VIEW_CORRECTED)
 
-_NOTHING = contextlib.nullcontext()
 _recorder: Any = None
 
 
-def phase(name: str) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
     """Time a block, however it ends."""
-    return _Timer(name) if _recorder else _NOTHING
+    began = time.monotonic()
+    try:
+        yield
+    finally:
+        if _recorder:
+            _recorder.record('phases', name, time.monotonic() - began)
 
 
 def count(event: str, amount: int = 1) -> None:
@@ -50,14 +55,3 @@ def start(service: str) -> None:
         from nova_saferaces.metrics import recorder
 
         _recorder = recorder.Recorder(service)
-
-
-class _Timer:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        self._began = time.monotonic()
-
-    def __exit__(self, *error: Any) -> None:
-        _recorder.record('phases', self._name, time.monotonic() - self._began)

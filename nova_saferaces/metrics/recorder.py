@@ -1,26 +1,32 @@
-"""Takes a process's measurements, and hands them on once a second."""
+"""Takes a process's measurements, and saves them once a second.
+
+Whichever process gets the port serves the totals of all.
+"""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import fcntl
 import functools
 import os
 import pathlib
 import socket
-from typing import Any
+from typing import Any, TextIO
 
 from oslo_config import cfg
 from oslo_log import log as logging
+import prometheus_client
 
 from nova_saferaces import metrics
 from nova_saferaces import threads
-from nova_saferaces.metrics import endpoint
 from nova_saferaces.metrics import totals
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
 _PAUSE = 1
+_CLIENT_TIMEOUT = 5
 _AUDITS_MISSED = 3
 # The queue grows this long only if state_path hangs.
 _MOST_UNSAVED = 100_000
@@ -37,21 +43,23 @@ class Recorder:
             'saferaces-metrics',
             f'{socket.gethostname()}-{host}-{port}',
         )
-        self._file = totals.File(self._directory / 'totals.json')
-        self._endpoint = endpoint.Endpoint(
-            host,
-            port,
-            self._directory / 'port.lock',
-            endpoint.Collector(
-                self._file, _AUDITS_MISSED * options.audit_interval
-            ),
-        )
-        self._where = f'port {port} of {host}'
+        findings_ttl = _AUDITS_MISSED * options.audit_interval
+        self._file = totals.File(self._directory / 'totals.json', findings_ttl)
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(self._file)
+        self._handler = prometheus_client.MetricsHandler.factory(registry)
+        self._address = (host, port)
+        self._serving = f'serve metrics on port {port} of {host}'
+        self._lock: TextIO | None = None
+        self._listener: socket.socket | None = None
         self._queues: dict[int, collections.deque[Any]] = {}
         # Native threads leave these for a request's thread to log.
         self._errors: dict[str, Exception] = {}
         self._logged: set[str] = set()
-        self._take_port()
+        try:
+            self._take_port()
+        except OSError as error:
+            self._errors[self._serving] = error
         # A counter must be seen at zero for its first rise to count.
         self.record('events', metrics.CONFLICT, 0)
 
@@ -61,7 +69,10 @@ class Recorder:
             queue = self._start_in_this_process()
         queue.append((family, label, value))
         if len(self._errors) > len(self._logged):
-            self._log_errors()
+            for what, error in self._errors.copy().items():
+                if what not in self._logged:
+                    self._logged.add(what)
+                    LOG.warning('Cannot %s, and keeps trying: %s', what, error)
 
     def _start_in_this_process(self) -> collections.deque[Any]:
         # No lock, which a fork could copy while it is held.
@@ -89,23 +100,33 @@ class Recorder:
         except Exception as error:
             self._errors[f'save metrics in {self._directory}'] = error
 
-    def _take_port(self) -> bool:
+    def _take_port(self) -> socket.socket | None:
+        """None if a process that shares our totals has it."""
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._lock = self._lock or (self._directory / 'port.lock').open('a')
         try:
-            self._directory.mkdir(parents=True, exist_ok=True)
-            return self._endpoint.take_port()
-        except OSError as error:
-            self._errors[f'serve metrics on {self._where}'] = error
-            return False
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return None
+        family = socket.AF_INET6 if ':' in self._address[0] else socket.AF_INET
+        try:
+            # A forked worker has its parent's socket already.
+            self._listener = self._listener or socket.create_server(
+                self._address, family=family
+            )
+        except OSError:
+            fcntl.lockf(self._lock, fcntl.LOCK_UN)
+            raise
+        return self._listener
 
     def _serve(self) -> None:
+        """Answer scrapes, one at a time, once the port is ours."""
         try:
-            if self._take_port():
-                self._endpoint.serve()
+            listener = self._take_port()
+            while listener:
+                connection, client = listener.accept()
+                with contextlib.suppress(OSError), connection:
+                    connection.settimeout(_CLIENT_TIMEOUT)
+                    self._handler(connection, client, None)
         except Exception as error:
-            self._errors[f'serve metrics on {self._where}'] = error
-
-    def _log_errors(self) -> None:
-        for what, error in self._errors.copy().items():
-            if what not in self._logged:
-                self._logged.add(what)
-                LOG.warning('Cannot %s, and keeps trying: %s', what, error)
+            self._errors[self._serving] = error

@@ -7,13 +7,42 @@ imported and a directory emptied between runs, which stock Nova does not do.
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterator
+import dataclasses
 import fcntl
 import itertools
 import json
 import pathlib
+import time
 from typing import Any, Dict, Tuple, Union
 
+from prometheus_client import core
+
+from nova_saferaces import metrics
+
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_COUNTERS = {
+    metrics.CONFLICT: (
+        'saferaces_conflicts',
+        'Choices given up because another request came first.',
+    ),
+    metrics.DUPLICATE_ABSORBED: (
+        'saferaces_duplicates_absorbed',
+        'Repeated requests that were answered without a second claim.',
+    ),
+    metrics.STALE_VIEW_CORRECTED: (
+        'saferaces_stale_views_corrected',
+        'Cached aggregates or candidates that a check found out of date.',
+    ),
+}
+_HISTOGRAMS = {
+    'phases': ('saferaces_phase_seconds', 'Time spent scheduling.', 'phase'),
+    'lease_waits': (
+        'saferaces_lease_wait_seconds',
+        'Time spent getting a lease, or failing to.',
+        'kind',
+    ),
+}
 
 #: {family: {service: {label: numbers}}}. A counter has one number; a
 #: histogram has its sum and then a count for each bucket. The family
@@ -36,27 +65,63 @@ def add_sample(
     _add(totals, {family: {service: {label: numbers}}})
 
 
+@dataclasses.dataclass(frozen=True)
 class File:
-    def __init__(self, path: pathlib.Path) -> None:
-        self._path = path
+    """It is also the collector that a scrape reads."""
+
+    path: pathlib.Path
+    findings_ttl: float
 
     def read(self) -> Totals:
         try:
-            return json.loads(self._path.read_text())
+            return json.loads(self.path.read_text())
         except (FileNotFoundError, ValueError):
             # Cut short by a power failure. Prometheus expects resets.
             return {}
 
     def add(self, more: Totals) -> None:
         # lockf, since a forked worker would inherit flock's lock.
-        with self._path.with_suffix('.lock').open('a') as lock:
+        with self.path.with_suffix('.lock').open('a') as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             totals = self.read()
             _add(totals, more)
             # Readers take no lock, and the writer may be killed.
-            draft = self._path.with_suffix('.new')
+            draft = self.path.with_suffix('.new')
             draft.write_text(json.dumps(totals))
-            draft.replace(self._path)
+            draft.replace(self.path)
+
+    def collect(self) -> Iterator[core.Metric]:
+        now = self.read()
+        for event, (name, text) in _COUNTERS.items():
+            counter = core.CounterMetricFamily(name, text, labels=['service'])
+            for service, events in now.get('events', {}).items():
+                counter.add_metric([service], events.get(event, [0])[0])
+            yield counter
+        for family, (name, text, label) in _HISTOGRAMS.items():
+            yield _histogram(name, text, label, now.get(family, {}))
+        when, counts = now.get('findings', (0, {}))
+        # The file keeps old findings after the audit has stopped running.
+        if time.time() - when < self.findings_ttl:
+            gauge = core.GaugeMetricFamily(
+                'saferaces_audit_findings',
+                'Findings of the last periodic audit.',
+                labels=['kind'],
+            )
+            for kind, count in counts.items():
+                gauge.add_metric([kind], count)
+            yield gauge
+
+
+def _histogram(
+    name: str, text: str, label: str, services: Totals
+) -> core.Metric:
+    family = core.HistogramMetricFamily(name, text, labels=['service', label])
+    bounds = [*(str(float(bound)) for bound in BUCKETS), '+Inf']
+    for service, series in services.items():
+        for value, (total, *counts) in series.items():
+            buckets = list(zip(bounds, itertools.accumulate(counts)))
+            family.add_metric([service, value], buckets, total)
+    return family
 
 
 def _add(totals: Totals, more: Totals) -> None:

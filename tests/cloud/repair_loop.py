@@ -29,11 +29,11 @@ def main(directory, grace, *config_files):
         if (directory / 'stop').exists():
             return
         try:
-            cloud = clouds.Cloud(context.get_admin_context(), int(grace))
-            with repair_journal.Writer(
-                str(directory / f'{number}.jsonl')
-            ) as log:
-                repair.Repair(cloud, log).run(full_audit.run(cloud).findings)
+            pace = clouds.Pace(lambda _: None)
+            cloud = clouds.Cloud(context.get_admin_context(), int(grace), pace)
+            path = str(directory / f'{number}.jsonl')
+            log = repair_journal.Writer(path, lambda _: None)
+            repair.Repair(cloud, log).run(full_audit.run(cloud).findings)
             print('whole', flush=True)
         except Exception as error:
             print(error_messages.describe(error), flush=True)

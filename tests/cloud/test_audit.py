@@ -239,7 +239,7 @@ class UnderFaultsTest(AuditTest):
         writes = [
             entry
             for path in journals.glob('*.jsonl')
-            for entry in repair_journal.read(path)
+            for entry in repair_journal.read(path, lambda _: None)
         ]
         print(f'{len(history.operations)} operations, {self.passes} passes')
         print('In the loop:', collections.Counter(e['kind'] for e in writes))

@@ -14,10 +14,10 @@ from nova_saferaces.cloud import providers
 from nova_saferaces.cloud.cells import Node
 from nova_saferaces.db import engine
 from nova_saferaces.db.tables import MIRRORS
-from nova_saferaces.tools.audit import findings
-from nova_saferaces.tools.audit import usage
+from nova_saferaces.tools.audit.cloud import PATIENCE
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
+from nova_saferaces.tools.audit.findings import Kind
 
 _AGGREGATES = api_models.Aggregate.__table__
 _HOSTS = api_models.AggregateHost.__table__
@@ -39,12 +39,9 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             # As in the scheduler, a host's name is of either case.
             nodes_of[node.host.lower()].add(node.uuid)
     known = set().union(*nodes_of.values())
-    names = {
-        row.uuid: row.name
-        for row in engine.rows(
-            sa.select(_AGGREGATES.c.uuid, _AGGREGATES.c.name)
-        )
-    }
+    names = dict(
+        engine.rows(sa.select(_AGGREGATES.c.uuid, _AGGREGATES.c.name))
+    )
     hosts = sa.select(_HOSTS.c.host).select_from(_HOSTS.join(_AGGREGATES))
     for uuid in cloud.pace.walk('Checking aggregates', list(names)):
         in_nova = {
@@ -52,9 +49,7 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
             for (host,) in engine.rows(hosts.where(_AGGREGATES.c.uuid == uuid))
             for node in nodes_of.get(host.lower(), ())
         }
-        listed = providers.find(
-            cloud.context, f'?member_of={uuid}', usage.PATIENCE
-        )
+        listed = providers.find(cloud.context, f'?member_of={uuid}', PATIENCE)
         in_placement = known & listed.keys()
         for odd in in_nova ^ in_placement:
             node = cloud.topology.nodes[odd]
@@ -76,7 +71,7 @@ def hosts_in_two_zones() -> Iterator[Finding]:
     for rows in by_host.values():
         if len({row.value for row in rows}) > 1:
             yield Finding(
-                findings.TWO_ZONES,
+                'two-zones',
                 rows[0].host,
                 'The host is in more than one availability zone',
                 '; '.join(
@@ -94,15 +89,11 @@ def read_again(
     state = providers.aggregates_of(cloud.context, membership.node.uuid)
     if not state or (membership.aggregate in state[0]) == membership.in_nova:
         return None
-    host = membership.node.host
-    joined = _joining(membership.aggregate, host)
+    joined = _joining(membership.aggregate, membership.node.host)
     if joined is None or bool(joined) != membership.in_nova:
         return None
-    if any(map(cloud.is_recent, joined)) or _is_being_synced(
-        cloud, membership
-    ):
-        return None
-    return state
+    is_recent = any(map(cloud.is_recent, joined))
+    return None if is_recent or _is_being_synced(cloud, membership) else state
 
 
 def is_member(aggregate: str, host: str) -> bool:
@@ -141,7 +132,7 @@ def _finding(membership: Membership) -> Finding:
     node, name = membership.node, membership.name
     aggregate = f'aggregate {name} ({membership.aggregate})'
     if membership.in_nova:
-        kind = findings.ONLY_IN_NOVA
+        kind: Kind = 'member-only-in-nova'
         problem = (
             'Placement lacks the node in an aggregate that its host is in'
         )
@@ -151,7 +142,7 @@ def _finding(membership: Membership) -> Finding:
         )
         remedy = f'Add the provider to {name} in placement'
     else:
-        kind = findings.ONLY_IN_PLACEMENT
+        kind = 'member-only-in-placement'
         problem = (
             'Placement has the node in an aggregate that its host is not in'
         )
@@ -160,15 +151,10 @@ def _finding(membership: Membership) -> Finding:
             f'not have host {node.host} in it'
         )
         remedy = f'Take the provider out of {name} in placement'
-    if node.is_bare_metal:
+    repairable = not node.is_bare_metal
+    if not repairable:
         # Operators sort these by hand, since they pass from host to host.
         remedy += ', unless this bare metal node is as it is on purpose'
     return Finding(
-        kind,
-        node.name,
-        problem,
-        evidence,
-        remedy,
-        not node.is_bare_metal,
-        membership,
+        kind, node.name, problem, evidence, remedy, repairable, membership
     )

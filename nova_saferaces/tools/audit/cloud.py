@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 import contextlib
+import dataclasses
 import datetime
+import time
+from typing import Any, TypeVar
 
 from nova.context import RequestContext
 from oslo_db import exception as db_exc
@@ -15,25 +20,71 @@ from nova_saferaces.cloud import providers
 from nova_saferaces.cloud import sizes
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
-from nova_saferaces.tools.audit import usage
-from nova_saferaces.tools.audit.pace import Pace
 from nova_saferaces.tools.audit.records import Record
 from nova_saferaces.tools.audit.records import Records
 
+T = TypeVar('T')
+R = TypeVar('R')
+
+#: The factor on placement's timeout for answers that cover the whole cloud.
+PATIENCE = 4
 # Seconds to wait for a request that is working on the same thing.
 _LEASE_WAIT = 5
 
 
+@dataclasses.dataclass
+class Pace:
+    """How fast an audit works, and how it says where it is."""
+
+    #: Called after every step. It may raise to stop the work.
+    progress: Callable[[str], None]
+    #: Seconds of rest for each second of work.
+    rest: float = 0
+    #: How many calls to make at once.
+    width: int = 1
+    _awake_since: float = dataclasses.field(default_factory=time.monotonic)
+    _outermost: str = ''
+
+    def step(self, text: str = '') -> None:
+        self.progress(self._outermost or text)
+        if self.rest:
+            time.sleep(self.rest * (time.monotonic() - self._awake_since))
+            self._awake_since = time.monotonic()
+
+    def walk(self, doing: str, items: Sequence[T]) -> Iterator[T]:
+        outer = self._outermost
+        try:
+            for done, item in enumerate(items):
+                here = f'{doing}: {100 * done // len(items)}%'
+                self._outermost = outer or here
+                yield item
+                self.step()
+        finally:
+            self._outermost = outer
+
+    def map(
+        self, doing: str, work: Callable[[T], R], items: Sequence[T]
+    ) -> Iterator[tuple[T, R]]:
+        if self.width == 1 or len(items) == 1:
+            for item in self.walk(doing, items):
+                yield item, work(item)
+            return
+        with futures.ThreadPoolExecutor(self.width) as pool:
+            # Closing it cancels the calls that have not begun.
+            results: Any = pool.map(work, items)
+            with contextlib.closing(results):
+                yield from zip(self.walk(doing, items), results)
+
+
 class Cloud:
     def __init__(
-        self, context: RequestContext, grace: float, pace: Pace | None = None
+        self, context: RequestContext, grace: float, pace: Pace
     ) -> None:
         self.context = context
-        self.pace = pace or Pace()
+        self.pace = pace
         self.cells = cells.AllCells(context)
         self.records = Records(self.cells)
-        self.usage = usage.Usage(context)
-        listed = providers.find(context, patience=usage.PATIENCE)
+        listed = providers.find(context, patience=PATIENCE)
         nodes = self.cells.nodes(with_deleted=True)
         self.topology = providers.Topology(nodes, listed)
         #: False on a stock cloud, where nothing here creates them.

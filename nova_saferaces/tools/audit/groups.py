@@ -10,7 +10,6 @@ from nova.db.api import models as api_models
 import sqlalchemy as sa
 
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.records import Record
@@ -24,28 +23,16 @@ _GROUPS_AT_ONCE = 100
 
 def broken(cloud: Cloud) -> Iterator[Finding]:
     query = (
-        sa.select(
-            _GROUPS.c.id,
-            _GROUPS.c.uuid,
-            _GROUPS.c.name,
-            _POLICIES.c.policy,
-            _POLICIES.c.rules,
-        )
+        sa.select(_GROUPS, _POLICIES.c.policy, _POLICIES.c.rules)
         .select_from(_GROUPS.join(_POLICIES))
         .where(_POLICIES.c.policy.in_(('affinity', 'anti-affinity')))
     )
-    groups = engine.rows(query)
-    batches = [
-        groups[start : start + _GROUPS_AT_ONCE]
-        for start in range(0, len(groups), _GROUPS_AT_ONCE)
-    ]
+    batches = list(engine.chunks(engine.rows(query), _GROUPS_AT_ONCE))
     for batch in cloud.pace.walk('Checking server groups', batches):
         members = collections.defaultdict(list)
-        for group_id, uuid in engine.rows(
-            sa.select(_MEMBERS.c.group_id, _MEMBERS.c.instance_uuid).where(
-                _MEMBERS.c.group_id.in_([group.id for group in batch])
-            )
-        ):
+        in_batch = _MEMBERS.c.group_id.in_([group.id for group in batch])
+        query = sa.select(_MEMBERS.c.group_id, _MEMBERS.c.instance_uuid)
+        for group_id, uuid in engine.rows(query.where(in_batch)):
             members[group_id].append(uuid)
         everyone = {uuid for uuids in members.values() for uuid in uuids}
         records = cloud.records.read(everyone, with_archives=False)
@@ -83,7 +70,7 @@ def _offence(
 
 def _finding(group: sa.Row, offence: Mapping[str, list[str]]) -> Finding:
     return Finding(
-        findings.GROUP_POLICY,
+        'group-policy',
         group.uuid,
         f'The members of {group.policy} group {group.name} break its policy',
         '; '.join(

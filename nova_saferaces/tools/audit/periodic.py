@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import os
 import threading
@@ -19,11 +20,10 @@ from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit import full_audit
-from nova_saferaces.tools.audit import outcomes
 from nova_saferaces.tools.audit import repair
 from nova_saferaces.tools.audit import repair_journal
 from nova_saferaces.tools.audit.cloud import Cloud
-from nova_saferaces.tools.audit.pace import Pace
+from nova_saferaces.tools.audit.cloud import Pace
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -80,9 +80,18 @@ def run(context: RequestContext) -> None:
     lease = leases.Lease(RUNNING, term=_TERM)
     if _is_resting() or not lease.try_acquire():
         return
+    renewed_at = time.monotonic()
+
+    def renew(progress: str) -> None:
+        nonlocal renewed_at
+        if time.monotonic() - renewed_at >= _RENEW_EVERY:
+            if not lease.renew():
+                raise errors.Failure('another scheduler has taken it over')
+            renewed_at = time.monotonic()
+
     try:
         if not _is_resting():
-            counts = _audit(context, Pace(_Renewal(lease), _REST))
+            counts = _audit(context, Pace(renew, _REST))
             metrics.set_findings(counts)
             interval = CONF.saferaces.audit_interval
             leases.Lease(RESTING, json.dumps(counts), interval).try_acquire()
@@ -98,60 +107,33 @@ def _is_resting() -> bool:
     return bool(note)
 
 
-class _Renewal:
-    def __init__(self, lease: leases.Lease) -> None:
-        self._lease = lease
-        self._last = time.monotonic()
-
-    def __call__(self, progress: str) -> None:
-        if time.monotonic() - self._last >= _RENEW_EVERY:
-            if not self._lease.renew():
-                raise errors.Failure('another scheduler has taken it over')
-            self._last = time.monotonic()
-
-
 def _audit(context: RequestContext, pace: Pace) -> dict[str, int]:
     """How many findings of each kind are left."""
     cloud = Cloud(context, CONF.saferaces.audit_grace, pace)
     report = full_audit.run(cloud)
-    _log(report)
+    found = collections.Counter(each.kind for each in report.findings)
+    counts = {kind: found[kind] for kind in findings.KINDS}
+    for gap in cloud.gaps():
+        LOG.warning('The audit is partial: %s', gap)
+    for finding in report.findings[:_MOST_LOGGED]:
+        LOG.warning('Audit: %s %s: %s (%s). %s', *finding[:5])
+    LOG.log(
+        logging.WARNING if found else logging.INFO,
+        'Audited %d nodes and %d servers; findings: %s',
+        len(cloud.topology.live_nodes),
+        report.servers,
+        ', '.join(f'{n} {kind}' for kind, n in counts.items() if n) or 'none',
+    )
     # Gaps are counted too, so that a partial audit does not look clean.
-    counts = {**report.counts(), 'unreachable-cell': len(report.gaps)}
+    counts['unreachable-cell'] = len(cloud.gaps())
     if CONF.saferaces.periodic_audit == 'repair':
-        for each in _repair(cloud, report).outcomes:
-            if each.outcome in (outcomes.DONE, outcomes.NOT_NEEDED):
+        log = repair_journal.Writer(
+            os.path.join(CONF.state_path, repair_journal.default_name()),
+            lambda path: LOG.warning('The journal of this repair is %s', path),
+        )
+        for each in repair.Repair(cloud, log).run(report.findings):
+            if each.is_well:
                 counts[each.kind] -= 1
-            if each.outcome not in (outcomes.MANUAL, outcomes.NOT_TRIED):
+            if each.outcome not in (repair.MANUAL, repair.NOT_TRIED):
                 LOG.warning('Repair of %s %s: %s: %s', *each)
     return counts
-
-
-def _repair(cloud: Cloud, report: findings.Report) -> outcomes.Tally:
-    def announce(path: str) -> None:
-        LOG.warning('The journal of this repair is %s', path)
-
-    path = os.path.join(CONF.state_path, repair_journal.default_name())
-    with repair_journal.Writer(path, announce) as log:
-        return repair.Repair(cloud, log).run(report.findings)
-
-
-def _log(report: findings.Report) -> None:
-    for gap in report.gaps:
-        LOG.warning('The audit is partial: %s', gap)
-    for found in report.findings[:_MOST_LOGGED]:
-        LOG.warning(
-            'Audit: %s %s: %s (%s). %s',
-            found.kind,
-            found.subject,
-            found.problem,
-            found.evidence,
-            found.remedy,
-        )
-    LOG.log(
-        logging.WARNING if report.findings else logging.INFO,
-        'Audited %d nodes and %d servers; findings: %s',
-        report.nodes,
-        report.servers,
-        ', '.join(f'{n} {kind}' for kind, n in report.counts().items() if n)
-        or 'none',
-    )

@@ -79,6 +79,20 @@ class Record:
         newest = server.migration.id if server.migration else 0
         return [server.host, server.nodename, newest]
 
+    def take(self, copies: Sequence[Server]) -> None:
+        """`copies` are the server as each cell has it."""
+        for server in copies:
+            times = (each.changed_at for each in server.migrations)
+            self.touch(server.changed_at, server.deleted_at, *times)
+        self.server = min(
+            copies,
+            key=lambda s: (s.deleted, s.cell_uuid != self.cell, s.cell_uuid),
+        )
+        homes = (self.cell or self.server.cell_uuid, CELL0)
+        self.has_twin = any(
+            not (s.deleted or s.cell_uuid in homes) for s in copies
+        )
+
     def touch(self, *times: datetime.datetime | None) -> None:
         self.changed_at = max(
             filter(None, (self.changed_at, *times)), default=None
@@ -90,11 +104,9 @@ class Records:
         self._cells = cells
         #: Cells whose archives are too large to scan. They are not down.
         self.unsearchable: dict[str, str] = {}
-        # Each is looked for once, since the archives have no index.
-        self._is_archived: dict[str, bool] = {}
-
-    def skip_archives_for(self, uuids: Iterable[str]) -> None:
-        self._is_archived.update(dict.fromkeys(uuids, False))
+        #: Not to be looked for again, since the archives have no index.
+        self.searched: set[str] = set()
+        self._archived: set[str] = set()
 
     def live_servers(self) -> Iterator[list[str]]:
         """The UUIDs of all servers that are not deleted, a page at a time."""
@@ -123,13 +135,12 @@ class Records:
     def read(
         self, uuids: Collection[str], with_archives: bool = True
     ) -> dict[str, Record]:
-        found = {uuid: Record(uuid) for uuid in uuids}
-        for chunk in engine.chunks(found):
-            # In the order in which a build makes them, so none is missed.
-            self._add_api_rows(found, chunk)
-            self._add_servers(found, chunk)
+        found: dict[str, Record] = {}
+        for chunk in engine.chunks(uuids):
+            records = self._read_chunk(chunk)
             if with_archives:
-                self._add_archives(found, chunk)
+                self._search_archives(records.values())
+            found.update(records)
         down = self._cells.down
         for record in found.values():
             record.is_complete = not down or bool(
@@ -140,9 +151,9 @@ class Records:
     def read_one(self, uuid: str) -> Record:
         return self.read([uuid])[uuid]
 
-    def _add_api_rows(
-        self, found: dict[str, Record], chunk: list[str]
-    ) -> None:
+    def _read_chunk(self, chunk: list[str]) -> dict[str, Record]:
+        """In the order in which a build makes the rows, so none is missed."""
+        found = {uuid: Record(uuid) for uuid in chunk}
         for uuid, changed_at in engine.rows(_BUILD_REQUESTS, uuids=chunk):
             found[uuid].has_build_request = True
             found[uuid].touch(changed_at)
@@ -152,42 +163,19 @@ class Records:
             record.cell = cell
             record.delete_was_asked = bool(is_queued)
             record.touch(at)
-
-    def _add_servers(self, found: dict[str, Record], chunk: list[str]) -> None:
         answers = self._cells.ask(lambda c: servers.read_in_detail(c, chunk))
-        for uuid in chunk:
-            record = found[uuid]
-            copies = [each[uuid] for each in answers.values() if uuid in each]
-            if not copies:
-                continue
-            for server in copies:
-                times = (each.changed_at for each in server.migrations)
-                record.touch(server.changed_at, server.deleted_at, *times)
-            mapped = record.cell
-            record.server = min(
-                copies,
-                key=lambda s: (s.deleted, s.cell_uuid != mapped, s.cell_uuid),
-            )
-            homes = (mapped or record.server.cell_uuid, CELL0)
-            record.has_twin = any(
-                not (s.deleted or s.cell_uuid in homes) for s in copies
-            )
+        for uuid, record in found.items():
+            if copies := [a[uuid] for a in answers.values() if uuid in a]:
+                record.take(copies)
+        return found
 
-    def _add_archives(
-        self, found: dict[str, Record], chunk: list[str]
-    ) -> None:
-        absent = {
-            uuid
-            for uuid in chunk
-            if not (found[uuid].server or found[uuid].has_build_request)
-        }
-        if new := sorted(u for u in absent if u not in self._is_archived):
-            self.skip_archives_for(new)
+    def _search_archives(self, records: Iterable[Record]) -> None:
+        absent = [r for r in records if not (r.server or r.has_build_request)]
+        if new := sorted({r.uuid for r in absent} - self.searched):
+            self.searched.update(new)
             for table in _ARCHIVES:
                 query = sa.select(table).where(table.c.uuid.in_(new))
-                for (uuid,) in self._cells.rows(
-                    query, None, self.unsearchable
-                ):
-                    self._is_archived[uuid] = True
-        for uuid in absent:
-            found[uuid].is_archived = self._is_archived[uuid]
+                rows = self._cells.rows(query, failures=self.unsearchable)
+                self._archived.update(row.uuid for row in rows)
+        for record in absent:
+            record.is_archived = record.uuid in self._archived

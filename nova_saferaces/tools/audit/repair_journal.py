@@ -11,9 +11,18 @@ from typing import IO, Any, Dict
 from oslo_utils import timeutils
 
 from nova_saferaces import errors
+from nova_saferaces.tools.audit.findings import Finding
 
 FORMAT = 'nova-saferaces-repair'
 VERSION = 1
+
+#: After these, nothing was written.
+NOT_WRITTEN = (
+    errors.ConcurrentChange,
+    errors.WriteRefused,
+    errors.LeaseLost,
+    errors.LeaseTimeout,
+)
 
 Entry = Dict[str, Any]
 
@@ -34,16 +43,13 @@ _ROW = {'table': str, 'key': dict, 'before': object, 'after': object}
 
 
 def default_name() -> str:
-    now = timeutils.utcnow()
-    return f'{FORMAT}-{now:%Y%m%dT%H%M%S}Z-{os.getpid()}.jsonl'
+    return f'{FORMAT}-{timeutils.utcnow():%Y%m%dT%H%M%S}Z-{os.getpid()}.jsonl'
 
 
 class Writer(contextlib.AbstractContextManager):
     """Makes the file at the first write, and never touches an older one."""
 
-    def __init__(
-        self, path: str, on_create: Callable[[str], None] = lambda path: None
-    ) -> None:
+    def __init__(self, path: str, on_create: Callable[[str], None]) -> None:
         self._path = path
         self._directory = os.path.dirname(os.path.abspath(path))
         self._on_create = on_create
@@ -64,15 +70,17 @@ class Writer(contextlib.AbstractContextManager):
 
     @contextlib.contextmanager
     def before(
-        self, entry: Entry, not_written: tuple[type[Exception], ...]
+        self, finding: Finding, change: str, **fields: object
     ) -> Iterator[None]:
-        """Put `entry` on disk, then let the block make the write."""
+        """Put an entry on disk, then let the block make the write."""
         self._count += 1
         at = f'{timeutils.utcnow():%FT%T.%f}Z'
-        self._append({'number': self._count, 'at': at, **entry})
+        entry = {'kind': finding.kind, 'subject': finding.subject}
+        entry['change'] = change
+        self._append({'number': self._count, 'at': at, **entry, **fields})
         try:
             yield
-        except not_written:
+        except NOT_WRITTEN:
             # Marked void, or undo could reverse a like change by another.
             self._append({'void': self._count})
             raise
@@ -107,9 +115,7 @@ class Writer(contextlib.AbstractContextManager):
         return file
 
 
-def read(
-    path: str, on_cut: Callable[[str], None] = lambda why: None
-) -> list[Entry]:
+def read(path: str, on_cut: Callable[[str], None]) -> list[Entry]:
     """The entries whose writes may have been made, oldest first."""
     lines = _lines_after_header(path)
     if lines and not _parse(lines[-1][1]):
@@ -137,8 +143,15 @@ def _lines_after_header(path: str) -> list[tuple[int, str]]:
         with open(path, encoding='utf-8-sig') as file:
             # In short pieces, since this may be any file at all.
             start = enumerate(iter(lambda: file.readline(1000), ''), 1)
-            at, header = next(((n, t) for n, t in start if t.strip()), (0, ''))
-            _check_header(path, _parse(header))
+            at, first = next(((n, t) for n, t in start if t.strip()), (0, ''))
+            header = _parse(first)
+            if header.get('format') != FORMAT:
+                raise errors.Failure(f'{path} is not a repair journal')
+            if (version := header.get('version')) != VERSION:
+                raise errors.Failure(
+                    f'{path} is a journal of version {version!r}; this '
+                    f'release reads version {VERSION}'
+                )
             return [(n, t) for n, t in enumerate(file, at + 1) if t.strip()]
     except OSError as error:
         raise errors.Failure(
@@ -156,16 +169,6 @@ def _parse(text: str) -> Entry:
     except ValueError:
         return {}
     return line if isinstance(line, dict) else {}
-
-
-def _check_header(path: str, header: Entry) -> None:
-    if header.get('format') != FORMAT:
-        raise errors.Failure(f'{path} is not a repair journal')
-    if header.get('version') != VERSION:
-        raise errors.Failure(
-            f'{path} is a journal of version {header.get("version")!r}; this '
-            f'release reads version {VERSION}'
-        )
 
 
 def _is_entry(line: Entry) -> bool:

@@ -37,13 +37,6 @@ def change(
     return {'table': table.name, 'key': key, 'before': before, 'after': after}
 
 
-def reverse(changes: Sequence[Values]) -> list[Values]:
-    return [
-        {**each, 'before': each['after'], 'after': each['before']}
-        for each in reversed(changes)
-    ]
-
-
 def as_values(row: sa.Row) -> Values:
     return {
         name: v.isoformat() if isinstance(v, datetime.datetime) else v

@@ -10,15 +10,15 @@ from nova import exception
 from nova import objects
 from nova import servicegroup
 from nova.compute import utils as compute_utils
-from nova.context import RequestContext
 import sqlalchemy as sa
 
 from nova_saferaces import errors
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.cloud.cells import CELL0
+from nova_saferaces.cloud.servers import MAPPINGS
+from nova_saferaces.cloud.servers import MIGRATIONS
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit import outcomes
 from nova_saferaces.tools.audit import records
 from nova_saferaces.tools.audit import repair_journal
 from nova_saferaces.tools.audit import rows
@@ -40,15 +40,12 @@ def give_up(
     if record.live and record.live.vm_state == 'building':
         held = finding.basis.consumers[record.uuid].amounts
         _refuse_if_a_host_is_away(cloud, str(record.live.cell_uuid), held)
-    entry = {'kind': finding.kind, 'subject': record.uuid}
     situation = record.situation
 
     def write(database: str, changes: list[rows.Values]) -> None:
         about = {'situation': situation, 'database': database, 'rows': changes}
         if changes:
-            with log.before(
-                {**entry, 'change': 'rows', **about}, outcomes.NOT_WRITTEN
-            ):
+            with log.before(finding, 'rows', **about):
                 rows.write(cloud, database, changes)
 
     if record.server:
@@ -62,7 +59,7 @@ def give_up(
             'Only a stale build request is left; delete the server'
         )
     changes = _handing_to(cloud, CELL0, record)
-    with log.before({**entry, 'change': 'burial'}, outcomes.NOT_WRITTEN):
+    with log.before(finding, 'burial'):
         _copy_to_cell0(cloud, record.uuid)
     situation = cloud.records.read_one(record.uuid).situation
     try:
@@ -110,14 +107,9 @@ def _endings(uuid: str, server: servers.Server) -> list[rows.Values]:
     for move in moves:
         # An evacuation that is `done` has its source destroy the old copy.
         arrived = move.kind == 'evacuation' and move.source != server.host
-        changes.append(
-            rows.change(
-                servers.MIGRATIONS,
-                {'id': move.id},
-                {'status': move.status},
-                {'status': 'done' if arrived else 'error'},
-            )
-        )
+        before = {'status': move.status}
+        after = {'status': 'done' if arrived else 'error'}
+        changes.append(rows.change(MIGRATIONS, {'id': move.id}, before, after))
     return changes
 
 
@@ -153,12 +145,8 @@ def _handing_to(
     if record.has_build_request and not changes:
         raise errors.ConcurrentChange()
     if record.has_mapping and not record.cell:
-        cell_id = cloud.cells.mappings[cell].id
-        changes.append(
-            rows.change(
-                servers.MAPPINGS, key, {'cell_id': None}, {'cell_id': cell_id}
-            )
-        )
+        mapped = {'cell_id': cloud.cells.mappings[cell].id}
+        changes.append(rows.change(MAPPINGS, key, {'cell_id': None}, mapped))
     return changes
 
 
@@ -175,22 +163,15 @@ def _copy_to_cell0(cloud: Cloud, uuid: str) -> None:
     instance.create()
     # Deleting the server detaches its volumes by these.
     for mapping in request.block_device_mappings or ():
-        _copy_of(context, mapping, uuid).create()
+        values = {
+            name: getattr(mapping, name)
+            for name in mapping.fields
+            if name in mapping and name not in ('id', 'instance')
+        }
+        values['instance_uuid'] = uuid
+        objects.BlockDeviceMapping(context, **values).create()
     if request.tags:
         objects.TagList.create(context, uuid, [t.tag for t in request.tags])
     compute_utils.add_instance_fault_from_exc(
         context, instance, exception.NoValidHost(reason=_WHY)
-    )
-
-
-def _copy_of(
-    context: RequestContext, mapping: objects.BlockDeviceMapping, uuid: str
-) -> objects.BlockDeviceMapping:
-    values = {
-        name: getattr(mapping, name)
-        for name in mapping.fields
-        if name in mapping and name not in ('id', 'instance')
-    }
-    return objects.BlockDeviceMapping(
-        context, **{**values, 'instance_uuid': uuid}
     )

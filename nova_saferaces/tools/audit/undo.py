@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 import functools
 
 from nova_saferaces import errors
@@ -11,41 +10,38 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import providers
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.tools.audit import aggregates
-from nova_saferaces.tools.audit import outcomes
+from nova_saferaces.tools.audit import repair
 from nova_saferaces.tools.audit import rows
 from nova_saferaces.tools.audit import stuck
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.records import Record
 from nova_saferaces.tools.audit.repair_journal import Entry
 
-_AS_BEFORE = (outcomes.NOT_NEEDED, 'It is as it was before the repair')
+
+def run(
+    cloud: Cloud, entries: list[Entry], apply: bool
+) -> list[repair.Outcome]:
+    return repair.run_steps(
+        (e['kind'], e['subject'], functools.partial(_undo, cloud, e, apply))
+        for e in cloud.pace.walk('Undoing', entries[::-1])
+    )
 
 
-def run(cloud: Cloud, entries: Sequence[Entry], apply: bool) -> outcomes.Tally:
-    tally = outcomes.Tally()
-    for entry in cloud.pace.walk('Undoing', entries[::-1]):
-        step = functools.partial(_undo, cloud, entry, apply)
-        tally.run(entry['kind'], entry['subject'], step)
-    return tally
-
-
-def _undo(cloud: Cloud, entry: Entry, apply: bool) -> tuple[str, str]:
+def _undo(cloud: Cloud, entry: Entry, apply: bool) -> repair.Result:
     undo, detail = _STEPS[entry['change']]
     if not apply:
-        return outcomes.PLANNED, f'{detail}, unless it has changed since'
+        return repair.PLANNED, f'{detail}, unless it has changed since'
     is_membership = entry['change'] == 'membership'
     lease = requests.lease_name(entry['subject'])
     with cloud.lease(aggregate_sync.LEASE if is_membership else lease):
-        was_needed = undo(cloud, entry)
-    return (outcomes.DONE, detail) if was_needed else _AS_BEFORE
+        if undo(cloud, entry):
+            return repair.DONE, detail
+    return repair.NOT_NEEDED, 'It is as it was before the repair'
 
 
 def _allocations(cloud: Cloud, entry: Entry) -> bool:
     consumers = entry['consumers']
-    now = {
-        consumer: allocations.read(cloud.context, consumer)
-        for consumer in consumers
-    }
+    now = {c: allocations.read(cloud.context, c) for c in consumers}
 
     def is_as(side: str) -> bool:
         return all(now[c].amounts == consumers[c][side] for c in consumers)
@@ -90,7 +86,10 @@ def _membership(cloud: Cloud, entry: Entry) -> bool:
 def _rows(cloud: Cloud, entry: Entry) -> bool:
     if entry['database'] not in (rows.API, *cloud.cells.mappings):
         raise errors.ConcurrentChange()
-    changes = rows.reverse(entry['rows'])
+    changes = [
+        {**each, 'before': each['after'], 'after': each['before']}
+        for each in reversed(entry['rows'])
+    ]
     if rows.are_made(cloud, entry['database'], changes):
         return False
     server = _unmoved(cloud, entry).live

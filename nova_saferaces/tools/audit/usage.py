@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Dict
 
-from nova.context import RequestContext
 from oslo_log import log as logging
 
 from nova_saferaces import errors
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import placement
-from nova_saferaces.tools.audit.pace import Pace
+from nova_saferaces.tools.audit.cloud import PATIENCE
+from nova_saferaces.tools.audit.cloud import Cloud
+from nova_saferaces.tools.audit.findings import Finding
+from nova_saferaces.tools.audit.verdicts import spell
 
 LOG = logging.getLogger(__name__)
-
-#: The factor on placement's timeout for answers that cover the whole cloud.
-PATIENCE = 4
 
 Resources = Dict[str, int]
 
 
 class Usage:
-    def __init__(self, context: RequestContext) -> None:
-        self._context = context
+    def __init__(self, cloud: Cloud) -> None:
+        self._cloud = cloud
         self._client = placement.Client()
 
-    def scan(
-        self, providers: list[str], pace: Pace
-    ) -> tuple[dict[str, allocations.Amounts], list[str]]:
+    def scan(self) -> tuple[dict[str, allocations.Amounts], list[str]]:
         """What each consumer holds, and the providers that use more than that.
 
         Neither is of one moment, so both only say where to look closer.
         """
+        pace, providers = self._cloud.pace, self._cloud.topology.providers
         # A paced audit makes many light calls in place of this heavy one.
         usages = {} if pace.rest else self._usage_of_roomy_hosts()
 
@@ -49,7 +47,7 @@ class Usage:
         shared: dict[tuple[object, ...], Resources] = {}
         overused = []
         for provider, (listed, is_overused) in pace.map(
-            'Reading allocations', read, providers
+            'Reading allocations', read, list(providers)
         ):
             for consumer, resources in listed.items():
                 one_copy = shared.setdefault((*resources.items(),), resources)
@@ -57,6 +55,24 @@ class Usage:
             if is_overused:
                 overused.append(provider)
         return held, overused
+
+    def without_consumer(self, providers: list[str]) -> Iterator[Finding]:
+        for provider, unlisted in self._cloud.pace.map(
+            'Checking usage', self.unlisted, providers
+        ):
+            if unlisted:
+                yield Finding(
+                    'usage-without-consumer',
+                    self._cloud.topology.providers[provider].name,
+                    'Capacity is in use by allocations that have no consumer',
+                    f'provider {provider} has {spell(unlisted)} more in use '
+                    f'than its consumers hold',
+                    'Repair mends those of live servers, which show as '
+                    'missing. For what is left, "placement-manage db '
+                    'online_data_migrations" brings the consumers back; then '
+                    'run repair again',
+                    basis=provider,
+                )
 
     def unlisted(self, provider: str) -> Resources:
         """What is in use on a provider, but by no consumer that it lists."""
@@ -74,7 +90,7 @@ class Usage:
     def _read(self, provider: str, what: str) -> tuple[placement.Json, int]:
         """With the provider's generation. Empty if the provider is gone."""
         url = f'/resource_providers/{provider}/{what}'
-        if body := self._client.read_or_none(self._context, url):
+        if body := self._client.read_or_none(self._cloud.context, url):
             return body[what], body['resource_provider_generation']
         return {}, -1
 
@@ -82,7 +98,8 @@ class Usage:
         """The only way to the usage of many providers at once."""
         try:
             body = placement.Client(PATIENCE).read(
-                self._context, '/allocation_candidates?resources=MEMORY_MB:1'
+                self._cloud.context,
+                '/allocation_candidates?resources=MEMORY_MB:1',
             )
         except errors.PlacementUnavailable as error:
             LOG.info('Reading usage provider by provider (%s)', error)

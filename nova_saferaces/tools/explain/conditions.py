@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+import dataclasses
 from urllib import parse
 
 from nova import objects
@@ -15,21 +16,18 @@ from nova_saferaces.cloud import placement
 from nova_saferaces.scheduler.candidates.offers import Candidates
 
 
+@dataclasses.dataclass
 class Conditions:
-    def __init__(
-        self, context: RequestContext, candidates: Candidates
-    ) -> None:
-        self._context = context
-        self._candidates = candidates
-        self._client = placement.Client()
+    context: RequestContext
+    candidates: Candidates
 
     def describe(self) -> str:
         """The query, and placement's complaint if it has one."""
-        queries = [each.to_querystring() for each in self._candidates.queries]
+        queries = [each.to_querystring() for each in self.candidates.queries]
         text = parse.unquote(', or '.join(queries)).replace('&', ' & ')
-        if self._candidates.cut_at:
+        if self.candidates.cut_at:
             return f'{text}; cut short by the limit'
-        if self._candidates.summaries:
+        if self.candidates.summaries:
             return text
         response = self._get(f'/allocation_candidates?{queries[0]}')
         if response.status_code == 200:
@@ -42,15 +40,15 @@ class Conditions:
             return 'it has no resource provider in placement'
         unmet = [
             list(self._unmet(node_uuid, query))
-            for query in self._candidates.queries
+            for query in self.candidates.queries
         ]
         if all(unmet):
             fewest = min(unmet, key=len)
             return '; '.join(dict.fromkeys(fewest))
-        if self._candidates.cut_at:
+        if self.candidates.cut_at:
             return (
                 f'it meets each condition, but is not among the '
-                f'{self._candidates.cut_at} candidates that were asked for'
+                f'{self.candidates.cut_at} candidates that were asked for'
             )
         return 'it meets each condition, but not all of them together'
 
@@ -108,7 +106,7 @@ class Conditions:
             return
         names = {
             aggregate.uuid: aggregate.name
-            for aggregate in objects.AggregateList.get_all(self._context)
+            for aggregate in objects.AggregateList.get_all(self.context)
         }
         uuids = value.partition(':')[2].split(',')
         listed = ' or '.join(names.get(uuid, uuid) for uuid in uuids)
@@ -124,11 +122,11 @@ class Conditions:
 
     def _read(self, provider: str, what: str) -> placement.Json:
         url = f'/resource_providers/{provider}/{what}'
-        return self._client.read(self._context, url)[what]
+        return placement.Client().read(self.context, url)[what]
 
     def _get(self, url: str) -> requests.Response:
         version = report.SAME_SUBTREE_VERSION
-        return self._client.ask(self._context, url, version)
+        return placement.Client().ask(self.context, url, version)
 
 
 def _offer(inventory: placement.Json, used: int) -> str:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+import copy
+import dataclasses
+import logging
 
 from nova import exception
 from nova import objects
 from nova.context import RequestContext
 from nova.scheduler import weights
+from nova.scheduler.filters import BaseHostFilter
+from nova.scheduler.filters import HostFilterHandler
 from nova.scheduler.host_manager import HostState
 from oslo_config import cfg
 
@@ -25,7 +30,6 @@ from nova_saferaces.scheduler.phases import observe
 from nova_saferaces.scheduler.scheduling import RequestedServer
 from nova_saferaces.scheduler.scheduling import Scheduling
 from nova_saferaces.scheduler.snapshot import Snapshot
-from nova_saferaces.tools.explain import filter_steps
 
 CONF = cfg.CONF
 
@@ -37,6 +41,17 @@ _NOT_IN_STOCK = ('idempotent_claims', 'verify_aggregates')
 _NOT_NAMED = 'the request names another host, or excludes this one'
 
 
+@dataclasses.dataclass
+class Step:
+    name: str
+    #: Node UUIDs.
+    left: set[str]
+    #: Why a node that does not get past this step is out.
+    reason: str
+    #: What a filter said about the nodes that are watched.
+    said: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
 class Replay:
     def __init__(
         self,
@@ -46,7 +61,7 @@ class Replay:
         watched: Collection[str],
     ) -> None:
         """`watched` are the nodes whose filters' remarks are wanted."""
-        self.steps: list[filter_steps.Step] = []
+        self.steps: list[Step] = []
         self.candidates: Candidates | None = None
         #: Nova's WeighedHosts that have room, best first.
         self.ranked: list[weights.WeighedHost] = []
@@ -72,13 +87,10 @@ class Replay:
                 if cell.uuid not in silent_cells
             ]
             self._run(scheduling)
-            while not self.ranked and self._widens(scheduling):
+            while not self.ranked and self.candidates:
+                if not scheduling.widen(self.candidates.cut_at):
+                    break
                 self._run(scheduling)
-
-    def _widens(self, scheduling: Scheduling) -> bool:
-        return bool(
-            self.candidates and scheduling.widen(self.candidates.cut_at)
-        )
 
     def _run(self, scheduling: Scheduling) -> None:
         self.steps = []
@@ -125,7 +137,7 @@ class Replay:
         return snapshot
 
     def _filter(self, draft: Draft) -> list[HostState]:
-        handler = filter_steps.FilterHandler(self._watched)
+        handler = _FilterHandler(self._watched)
         self._hosts.filter_handler = handler
         passed = list(
             self._hosts.get_filtered_hosts(
@@ -134,7 +146,7 @@ class Replay:
             or ()
         )
         if handler.given is None:
-            self._step('forced host', filter_steps.uuids(passed), _NOT_NAMED)
+            self._step('forced host', _uuids(passed), _NOT_NAMED)
         elif handler.given != set(draft.offered):
             self._step('requested host', handler.given, _NOT_NAMED)
         self.steps += handler.steps
@@ -152,7 +164,7 @@ class Replay:
         if len(self.ranked) < len(hosts):
             self._step(
                 'room',
-                filter_steps.uuids(weighed.obj for weighed in self.ranked),
+                _uuids(weighed.obj for weighed in self.ranked),
                 'none of the candidates that the filters left it has room',
             )
         self.shares = {host.uuid: {} for host in hosts}
@@ -165,4 +177,68 @@ class Replay:
                     shares[type(weigher).__name__] = round(each.weight, 3)
 
     def _step(self, name: str, left: set[str], reason: str) -> None:
-        self.steps.append(filter_steps.Step(name, left, reason))
+        self.steps.append(Step(name, left, reason))
+
+
+class _FilterHandler(HostFilterHandler):
+    """Has Nova run its filters one at a time."""
+
+    def __init__(self, watched: Collection[str]) -> None:
+        self._watched = watched
+        #: The nodes that reached the filters, unless Nova skipped them.
+        self.given: set[str] | None = None
+        self.steps: list[Step] = []
+
+    def get_filtered_objects(
+        self,
+        filters: Iterable[BaseHostFilter],
+        objs: Iterable[HostState],
+        spec_obj: objects.RequestSpec,
+        index: int = 0,
+    ) -> list[HostState]:
+        hosts = list(objs)
+        self.given = _uuids(hosts)
+        for each in filters:
+            if not hosts:
+                break
+            name = type(each).__name__
+            said = {
+                host.uuid: _remarks(each, host, spec_obj)
+                for host in hosts
+                if host.uuid in self._watched
+            }
+            passed = super().get_filtered_objects(
+                [each], hosts, spec_obj, index
+            )
+            hosts = list(passed or ())
+            self.steps.append(
+                Step(name, _uuids(hosts), f'{name} rejects it', said)
+            )
+        return hosts
+
+
+def _uuids(hosts: Iterable[HostState]) -> set[str]:
+    return {host.uuid for host in hosts}
+
+
+def _remarks(
+    host_filter: BaseHostFilter, host: HostState, spec: objects.RequestSpec
+) -> str:
+    """Filters give their reasons only to the debug log."""
+    heard = ['']
+
+    def take(record: logging.LogRecord) -> bool:
+        heard.append(record.getMessage())
+        return False
+
+    twin, spec = copy.deepcopy(host), spec.obj_clone()
+    logger = logging.getLogger(type(host_filter).__module__)
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(take)
+    try:
+        list(host_filter.filter_all([twin], spec) or ())
+    finally:
+        logger.removeFilter(take)
+        logger.setLevel(level)
+    return ' '.join(heard[-1].split())

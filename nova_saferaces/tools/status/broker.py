@@ -29,9 +29,8 @@ class Broker:
         try:
             self._connecting.result()
         except Exception as error:
-            raise errors.Failure(
-                error_messages.of_broker(name, error)
-            ) from error
+            cause = error_messages.of_broker(name, error)
+            raise errors.Failure(cause) from error
 
     def ask(self, topic: str, host: str) -> list[Any]:
         """Each protected worker's introduction, and None for a stock one."""

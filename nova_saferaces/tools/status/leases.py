@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 import json
 import time
 from typing import Any
@@ -25,22 +25,16 @@ _ANNOUNCEMENTS = (service_registry.API_PREFIX, resend_topic.PREFIX)
 
 
 def held() -> list[report.Row]:
-    rows = []
-    for lease in engine.rows(_LIVE):
-        if not lease.name.startswith(_ANNOUNCEMENTS):
-            host, pid, _ = ['', '', *lease.owner.rsplit(':', 2)][-3:]
-            left = (lease.expires_at - lease.now) / 1000
-            rows.append(
-                report.Row(
-                    'lease',
-                    lease.name,
-                    host,
-                    state=report.HELD,
-                    age=round((lease.now - lease.acquired_at) / 1000, 1),
-                    detail=f'process {pid}; {left:.0f} s left',
-                )
-            )
-    return rows
+    leases = engine.rows(_LIVE)
+    return [_row(e) for e in leases if not e.name.startswith(_ANNOUNCEMENTS)]
+
+
+def _row(lease: sa.Row) -> report.Row:
+    host, pid, _ = ['', '', *lease.owner.rsplit(':', 2)][-3:]
+    age = round((lease.now - lease.acquired_at) / 1000, 1)
+    left = (lease.expires_at - lease.now) / 1000
+    row = report.Row('lease', lease.name, host, state=report.HELD, age=age)
+    return row._replace(detail=f'process {pid}; {left:.0f} s left')
 
 
 class ApiWatch:
@@ -54,39 +48,28 @@ class ApiWatch:
         self._ends = time.monotonic() + 1.5 * service_registry.API_BEAT
 
     def by_host(self, progress: Callable[[str], None]) -> dict[str, list[Any]]:
-        """Each host's introductions; none if its workers have stopped."""
+        """The introductions of each host's workers that are running."""
         while True:
             now = _announcements()
-            found: dict[str, list[Any]] = {
-                note['host'].lower(): [] for _, note in now.values()
-            }
-            for name, (expiry, note) in now.items():
-                if name not in self._before or expiry != self._before[name][0]:
-                    found[note['host'].lower()].append(note)
-            if _all_confirmed(now.values(), found) or (
-                time.monotonic() > self._ends
-            ):
-                return found
+            renewed = [now[key] for key in now if key not in self._before]
+            is_whole = _setups(renewed) == _setups(now.values())
+            if is_whole or time.monotonic() > self._ends:
+                break
             progress('Waiting for the API services to report.')
             time.sleep(0.5)
+        found: dict[str, list[Any]] = {}
+        for note in renewed:
+            found.setdefault(note['host'].lower(), []).append(note)
+        return found
 
 
-def _announcements() -> dict[str, tuple[int, Any]]:
+def _announcements() -> dict[tuple[str, int], Any]:
+    """By name and expiry, so that one that is renewed has a new key."""
     query = _LIVE.where(LEASES.c.name.startswith(service_registry.API_PREFIX))
-    return {
-        row.name: (row.expires_at, json.loads(row.note))
-        for row in engine.rows(query)
-    }
+    rows = engine.rows(query)
+    return {(row.name, row.expires_at): json.loads(row.note) for row in rows}
 
 
-def _all_confirmed(
-    announced: Collection[tuple[int, Any]], confirmed: dict[str, list[Any]]
-) -> bool:
-    """Whether each host has shown each of the ways in which it is set up."""
-    return all(
-        any(
-            (note['version'], note['on']) == (other['version'], other['on'])
-            for other in confirmed[note['host'].lower()]
-        )
-        for _, note in announced
-    )
+def _setups(notes: Iterable[Any]) -> set[tuple[str, ...]]:
+    """Each of the ways in which each host is set up."""
+    return {(n['host'].lower(), n['version'], *n['on']) for n in notes}

@@ -13,7 +13,6 @@ from nova_saferaces import error_messages
 from nova_saferaces.db import tables
 from nova_saferaces.tools.status import report
 
-_NAME = 'database'
 _TO_CREATE = ('CREATE', 'INDEX', 'SELECT', 'INSERT', 'UPDATE', 'DELETE')
 _GRANT = re.compile(r'GRANT (.+?) ON (?:\*|[`"](.+?)[`"])\.\* TO ')
 
@@ -21,12 +20,10 @@ _GRANT = re.compile(r'GRANT (.+?) ON (?:\*|[`"](.+?)[`"])\.\* TO ')
 def check(has_tables: bool) -> report.Row:
     with api_db.get_engine().connect() as conn:
         if not sa.inspect(conn).has_table('cell_mappings'):
-            return report.check(
-                _NAME,
-                report.PROBLEM,
-                "[api_database] connection is not to Nova's API database",
-            )
-        return _try_writes(conn) if has_tables else _read_grants(conn)
+            detail = "[api_database] connection is not to Nova's API database"
+            return report.check('database', report.PROBLEM, detail)
+        found = _try_writes(conn) if has_tables else _read_grants(conn)
+    return report.check('database', *found)
 
 
 def missing(grants: Iterable[str], database: str) -> list[str]:
@@ -50,31 +47,24 @@ def _covers(pattern: str, database: str) -> bool:
     return bool(re.fullmatch(regex, database))
 
 
-def _try_writes(conn: sa.engine.Connection) -> report.Row:
+def _try_writes(conn: sa.Connection) -> tuple[str, str]:
     try:
         tables.try_writes(conn)
     except db_exc.DBConnectionError:
         raise
     except (db_exc.DBError, sa.exc.DBAPIError) as error:
         cause = error_messages.of_database('the API database', error)
-        return report.check(_NAME, report.PROBLEM, cause)
-    return report.check(_NAME, report.OK, "may write to the plugin's tables")
+        return report.PROBLEM, cause
+    return report.OK, "may write to the plugin's tables"
 
 
-def _read_grants(conn: sa.engine.Connection) -> report.Row:
+def _read_grants(conn: sa.Connection) -> tuple[str, str]:
     if conn.dialect.name not in ('mysql', 'mariadb'):
-        return report.check(
-            _NAME,
-            report.WARNING,
-            f'rights are not checked on {conn.dialect.name}',
-        )
+        return report.WARNING, f'rights are not checked on {conn.dialect.name}'
     grants = conn.execute(sa.text('SHOW GRANTS')).scalars().all()
-    lacking = missing(grants, conn.engine.url.database)
-    if lacking:
-        return report.check(
-            _NAME,
-            report.PROBLEM,
+    if lacking := missing(grants, conn.engine.url.database):
+        return report.PROBLEM, (
             f'the user lacks {", ".join(lacking)} on the API database: grant '
-            f'that, or run "nova-saferaces db sync" as one who has it',
+            f'that, or run "nova-saferaces db sync" as one who has it'
         )
-    return report.check(_NAME, report.OK, "may create the plugin's tables")
+    return report.OK, "may create the plugin's tables"

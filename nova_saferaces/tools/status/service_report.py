@@ -42,21 +42,18 @@ class _Service:
     is_up: bool = True
 
 
+@dataclasses.dataclass
 class ServiceReport:
-    def __init__(
-        self,
-        main: broker.Broker,
-        has_tables: bool,
-        timeout: float,
-        progress: Callable[[str], None],
-    ) -> None:
-        self._main = main
-        self._timeout = timeout
-        self._progress = progress
-        self._watch = leases.ApiWatch() if has_tables else None
+    main: broker.Broker
+    has_tables: bool
+    timeout: float
+    progress: Callable[[str], None]
+
+    def __post_init__(self) -> None:
         self._brokers: dict[str, broker.Broker] = {}
 
     def rows(self) -> list[report.Row]:
+        watch = leases.ApiWatch() if self.has_tables else None
         found, silent_cells = self._read_cells()
         pinged = [service for service in found if service.kind != 'api']
         control_hosts = {
@@ -65,15 +62,16 @@ class ServiceReport:
             if s.kind == 'conductor' and s.cell.is_cell0()
         }
         pings = [self._ping(service, control_hosts) for service in pinged]
-        self._progress(f'Asking {len(pinged)} services.')
+        self.progress(f'Asking {len(pinged)} services.')
         rows = [_pinged_row(*pair) for pair in zip(pinged, pings)]
-        rows += self._api_rows([s for s in found if s.kind == 'api'])
+        announced = watch.by_host(self.progress) if watch else {}
+        rows += _api_rows([s for s in found if s.kind == 'api'], announced)
         rows.sort(key=lambda r: (r.kind, r.name, r.cell or '', r.host or ''))
         return [*rows, *(silent_cells or _missing(rows))]
 
     def _read_cells(self) -> tuple[list[_Service], list[report.Row]]:
         context = nova_context.get_admin_context()
-        every = cells.AllCells(context, self._timeout)
+        every = cells.AllCells(context, self.timeout)
         answers = every.ask(
             lambda c: _services_in(c, every.mappings[c.cell_uuid])
         )
@@ -88,11 +86,11 @@ class ServiceReport:
     ) -> list[threads.Call[list[Any]]]:
         """Ask only where no other service can answer to the same name."""
         cell = service.cell
-        routes = [(self._main, 'the message broker')]
+        routes = [(self.main, 'the message broker')]
         if service.kind == 'conductor' and not cell.is_cell0():
             url = cell.transport_url
             if url not in self._brokers:
-                self._brokers[url] = broker.Broker(url, self._timeout)
+                self._brokers[url] = broker.Broker(url, self.timeout)
             if service.host in control_hosts or not _is_own_database(cell):
                 routes = []
             name = f'the message broker of {_name_of(cell)}'
@@ -103,37 +101,29 @@ class ServiceReport:
             route.check(name)
             return route.ask(service.kind, service.host)
 
-        seconds = _ROUND * self._timeout
+        seconds = _ROUND * self.timeout
         return [threads.Call(seconds, ask, *route) for route in routes]
 
-    def _api_rows(self, listed: Sequence[_Service]) -> list[report.Row]:
-        announced = self._watch.by_host(self._progress) if self._watch else {}
-        # An API's own lease shows it, even if its cell did not answer.
-        by_host = {
-            host: _Service('api', workers[0]['host'])
-            for host, workers in announced.items()
-            if workers
-        }
-        by_host.update((service.host.lower(), service) for service in listed)
-        addresses = {
-            worker.get('listed_as')
-            for workers in announced.values()
-            for worker in workers
-        }
-        rows = []
-        for host, service in by_host.items():
-            if host in addresses and not announced.get(host):
-                detail = (
-                    f'every standalone nova-api that listens on {host} has '
-                    f'the same record, so a stock one would not be seen'
-                )
-                rows.append(report.check('api', report.WARNING, detail))
-            elif announced.get(host):
-                rows.append(_answered_row(service, announced[host]))
-            else:
-                detail = f'stock, or not running; service {service.uuid}'
-                rows.append(_row(service, report.UNPROTECTED, detail))
-        return rows
+
+def _api_rows(
+    listed: Sequence[_Service], announced: dict[str, list[Any]]
+) -> Iterator[report.Row]:
+    # An API's own lease shows it, even if its cell did not answer.
+    by_host = {h: _Service('api', w[0]['host']) for h, w in announced.items()}
+    by_host.update((service.host.lower(), service) for service in listed)
+    addresses = {w.get('listed_as') for ws in announced.values() for w in ws}
+    for host, service in by_host.items():
+        if host in announced:
+            yield _answered_row(service, announced[host])
+        elif host in addresses:
+            detail = (
+                f'every standalone nova-api that listens on {host} has the '
+                f'same record, so a stock one would not be seen'
+            )
+            yield report.check('api', report.WARNING, detail)
+        else:
+            detail = f'stock, or not running; service {service.uuid}'
+            yield _row(service, report.UNPROTECTED, detail)
 
 
 def _missing(rows: Sequence[report.Row]) -> Iterator[report.Row]:
@@ -155,7 +145,6 @@ def _services_in(
     query = sa.select(_SERVICES).where(
         _SERVICES.c.deleted == 0, _SERVICES.c.binary.in_(_KINDS)
     )
-    rows = cells.rows(context, query)
     liveness = servicegroup.API()
     return [
         _Service(
@@ -165,7 +154,7 @@ def _services_in(
             cell,
             liveness.service_is_up(dict(row._mapping)),
         )
-        for row in rows
+        for row in cells.rows(context, query)
     ]
 
 
@@ -177,9 +166,8 @@ def _is_own_database(cell: objects.CellMapping) -> bool:
         return parsed.host, parsed.port, parsed.database
 
     try:
-        return address(CONF.database.connection) == address(
-            cell.database_connection
-        )
+        ours = address(CONF.database.connection)
+        return ours == address(cell.database_connection)
     except (sa.exc.ArgumentError, ValueError):
         return False
 

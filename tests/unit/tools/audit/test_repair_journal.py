@@ -4,14 +4,15 @@ import unittest
 
 from nova_saferaces import errors
 from nova_saferaces.tools.audit import repair_journal
+from nova_saferaces.tools.audit.findings import Finding
 
 
 def entry(subject):
-    return {
-        'kind': 'stuck-in-scheduling',
-        'subject': subject,
-        'change': 'burial',
-    }
+    return Finding('stuck-in-scheduling', subject, '', '', ''), 'burial'
+
+
+def writer(path):
+    return repair_journal.Writer(str(path), lambda _: None)
 
 
 class JournalTest(unittest.TestCase):
@@ -21,9 +22,9 @@ class JournalTest(unittest.TestCase):
         self.path = pathlib.Path(directory.name, 'a journal')
 
     def write(self, *subjects):
-        with repair_journal.Writer(str(self.path)) as log:
+        with writer(self.path) as log:
             for subject in subjects:
-                with log.before(entry(subject), ()):
+                with log.before(*entry(subject)):
                     pass
 
     def subjects(self):
@@ -32,11 +33,14 @@ class JournalTest(unittest.TestCase):
         return [each['subject'] for each in entries]
 
     def test_an_entry_is_on_disk_before_its_write_and_void_if_refused(self):
-        with repair_journal.Writer(str(self.path)) as log:
+        with writer(self.path) as log:
             self.assertFalse(self.path.exists())
-            for subject, error in (('unsure', OSError), ('refused', KeyError)):
+            for subject, error in (
+                ('unsure', OSError),
+                ('refused', errors.WriteRefused),
+            ):
                 with self.assertRaises(error):
-                    with log.before(entry(subject), (KeyError,)):
+                    with log.before(*entry(subject)):
                         self.assertIn(subject, self.subjects())
                         raise error()
         self.assertEqual(['unsure'], self.subjects())
@@ -45,10 +49,10 @@ class JournalTest(unittest.TestCase):
     def test_no_write_is_made_without_a_journal_and_no_file_is_lost(self):
         self.path.write_text('precious')
         for path in (self.path, self.path.with_name('missing') / 'journal'):
-            log = repair_journal.Writer(str(path))
+            log = writer(path)
             self.assertRaises(errors.Failure, log.check)
             with self.assertRaisesRegex(errors.Failure, 'cannot write'):
-                with log.before(entry('one'), ()):
+                with log.before(*entry('one')):
                     self.fail('the write went ahead')
         self.assertEqual('precious', self.path.read_text())
 

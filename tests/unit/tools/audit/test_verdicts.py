@@ -10,7 +10,6 @@ from nova_saferaces.cloud.providers import Topology
 from nova_saferaces.cloud.servers import Migration
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.cloud.sizes import Size
-from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit import verdicts
 from nova_saferaces.tools.audit.records import Record
 
@@ -75,9 +74,9 @@ class VerdictTest(unittest.TestCase):
     def test_a_long_snapshot_is_not_stuck_and_is_not_mended(self):
         task = {'task_state': 'image_uploading'}
         self.assertIsNone(judge({'a': SMALL}, **task))
-        self.assertEqual((findings.MISSING, {}), judge({}, **task))
+        self.assertEqual(('missing-allocation', {}), judge({}, **task))
         self.assertEqual(
-            (findings.STUCK_OPERATION, {}),
+            ('stuck-operation', {}),
             judge({'a': SMALL}, task_state='rebuilding'),
         )
 
@@ -91,7 +90,7 @@ class VerdictTest(unittest.TestCase):
         ):
             for moves in ((failed,), (failed, later)):
                 self.assertEqual(
-                    (findings.MIGRATION, mended),
+                    ('migration-allocation', mended),
                     judge(
                         {'b': SMALL},
                         {'m': {'a': SMALL}},
@@ -103,7 +102,7 @@ class VerdictTest(unittest.TestCase):
     def test_a_deleted_server_keeps_a_host_that_is_not_of_this_nova(self):
         for host, mended in (('retired', {'server': {}}), ('purged', {})):
             self.assertEqual(
-                (findings.ORPHANED, mended),
+                ('orphaned-allocation', mended),
                 judge({host: SMALL, 'storage': DISK}, deleted=True),
             )
 
@@ -115,27 +114,27 @@ class VerdictTest(unittest.TestCase):
             {'purged': SMALL},
         ):
             self.assertEqual(
-                (findings.DOUBLED, {'server': own}), judge({**own, **other})
+                ('doubled-allocation', {'server': own}),
+                judge({**own, **other}),
             )
         self.assertEqual(
-            (findings.WRONG_HOST, {'server': {'a': SMALL, 'storage': DISK}}),
+            ('wrong-host', {'server': {'a': SMALL, 'storage': DISK}}),
             judge({'b': SMALL, 'storage': DISK}),
         )
 
     def test_devices_are_never_guessed(self):
-        self.assertEqual((findings.MISSING, {}), judge({}, is_plain=False))
+        self.assertEqual(('missing-allocation', {}), judge({}, is_plain=False))
         self.assertEqual(
-            (findings.MISSING, {}), judge({}, nodename='metal', node_uuid=None)
+            ('missing-allocation', {}),
+            judge({}, nodename='metal', node_uuid=None),
         )
-        self.assertEqual(
-            (findings.WRONG_HOST, {}), judge({'b': SMALL, 'b-gpu': GPU})
-        )
+        self.assertEqual(('wrong-host', {}), judge({'b': SMALL, 'b-gpu': GPU}))
 
     def test_a_failed_resize_hands_back_the_old_size_with_its_devices(self):
         old = {'a': SMALL, 'a-gpu': GPU}
         for new in ({'a': LARGE}, {'b': LARGE}, {}):
             self.assertEqual(
-                (findings.MIGRATION, {'server': old, 'm': {}}),
+                ('migration-allocation', {'server': old, 'm': {}}),
                 judge(
                     new, {'m': old}, False, migrations=(move('m', 'error'),)
                 ),
@@ -145,7 +144,7 @@ class VerdictTest(unittest.TestCase):
         extra = {'CUSTOM_LICENCE': 1}
         self.assertEqual(
             (
-                findings.WRONG_SIZE,
+                'wrong-size',
                 {'server': {'a': {**SMALL, **DISK, **extra}}},
             ),
             judge({'a': {**LARGE, **extra}}),
@@ -153,8 +152,8 @@ class VerdictTest(unittest.TestCase):
 
     def test_an_open_move_is_over_only_once_a_later_one_has_worked(self):
         for later, expected in (
-            ('confirmed', (findings.MIGRATION, {'m': {}})),
-            ('error', (findings.STUCK_OPERATION, {})),
+            ('confirmed', ('migration-allocation', {'m': {}})),
+            ('error', ('stuck-operation', {})),
         ):
             moves = (move('m', 'running'), move('n', later))
             self.assertEqual(
@@ -168,17 +167,17 @@ class VerdictTest(unittest.TestCase):
             judge(held, migrations=(move('m', 'done', 'evacuation'),))
         )
         self.assertEqual(
-            (findings.DOUBLED, {'server': {'a': SMALL}}),
+            ('doubled-allocation', {'server': {'a': SMALL}}),
             judge(held, migrations=(move('m', 'completed', 'evacuation'),)),
         )
 
     def test_nothing_is_freed_where_a_guest_may_still_run(self):
         for kind, fields in (
-            (findings.UNBUILT, {'host': None}),
-            (findings.WRONG_HOST, {'node_uuid': None}),
-            (findings.UNKNOWN, {'record': Record('server', True, 'cell')}),
+            ('unbuilt-allocation', {'host': None}),
+            ('wrong-host', {'node_uuid': None}),
+            ('unknown-consumer', {'record': Record('server', True, 'cell')}),
             (
-                findings.STUCK_OPERATION,
+                'stuck-operation',
                 {'record': Record('server', server=SERVER, has_twin=True)},
             ),
         ):
