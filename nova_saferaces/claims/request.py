@@ -80,6 +80,17 @@ def facts_of(
     )
 
 
+def cells_for(
+    spec: objects.RequestSpec, enabled: Sequence[objects.CellMapping]
+) -> list[objects.CellMapping]:
+    """The cells in which Nova looks for the request's hosts."""
+    destination = field(spec, 'requested_destination')
+    cell = field(destination, 'cell')
+    if cell and not destination.allow_cross_cell_move:
+        return [cell]
+    return list(enabled)
+
+
 def lease_name(instance_uuid: str) -> str:
     return f'claim:{instance_uuid}'
 

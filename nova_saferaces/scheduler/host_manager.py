@@ -21,10 +21,10 @@ from nova_saferaces import conf
 from nova_saferaces import threads
 from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
+from nova_saferaces.scheduler import aggregates
 from nova_saferaces.scheduler import fastpath
 from nova_saferaces.scheduler import interfaces
 from nova_saferaces.scheduler.candidates import source as candidates
-from nova_saferaces.scheduler.hosts import aggregates
 from nova_saferaces.scheduler.hosts import ranker
 from nova_saferaces.scheduler.hosts import source as hosts
 

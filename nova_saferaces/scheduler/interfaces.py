@@ -15,10 +15,8 @@ from nova import objects
 from nova.context import RequestContext
 from nova.scheduler.host_manager import HostState
 
-from nova_saferaces.claims.inflight import InFlight
-from nova_saferaces.scheduler.candidates.offers import AllocationRequest
-from nova_saferaces.scheduler.candidates.offers import Candidates
-from nova_saferaces.scheduler.hosts.aggregates import View
+from nova_saferaces.scheduler.aggregates import View
+from nova_saferaces.scheduler.candidates.source import Search
 from nova_saferaces.scheduler.hosts.copies import Draft
 from nova_saferaces.scheduler.hosts.copies import Hosts
 from nova_saferaces.scheduler.scheduling import Scheduling
@@ -40,28 +38,6 @@ class CandidateSource(Protocol):
         In that order, each claim is in at least one of the two answers.
         Nova's request filters change `spec`.
         """
-
-
-class Search(Protocol):
-    """One attempt's question to placement, which may still be under way."""
-
-    #: Whether the answer rests on what was learnt before the request began.
-    may_overlook: bool
-
-    def claims_in_flight(self) -> tuple[InFlight | None, float]:
-        """Other requests' claims, and the time at which they were checked.
-
-        Hosts that are read after that time show all other claims.
-        """
-
-    def likely_providers(self) -> Collection[str]:
-        """A guess at the answer, while it has not come."""
-
-    def candidates(self) -> Candidates:
-        """Waits for the answer."""
-
-    def still_offers(self, chosen: Iterable[AllocationRequest]) -> bool:
-        """Whether placement has offered these since the request began."""
 
 
 class HostSource(Protocol):

@@ -16,8 +16,8 @@ from nova_saferaces.claims import inflight
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import engine
 from nova_saferaces.db.claim_journal import Entry
-from nova_saferaces.scheduler import interfaces
 from nova_saferaces.scheduler.candidates import offers
+from nova_saferaces.scheduler.candidates.source import Search
 from nova_saferaces.scheduler.hosts import claimed_servers
 from nova_saferaces.scheduler.hosts import copies
 
@@ -42,7 +42,7 @@ class News:
 class Snapshot:
     #: After Nova's request filters.
     spec: objects.RequestSpec
-    search: interfaces.Search
+    search: Search
     candidates: offers.Candidates
     hosts: copies.Hosts
     #: By node UUID, those of `hosts` that this request may use.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 import dataclasses
 import time
 
@@ -10,11 +10,10 @@ from nova import objects
 from nova.scheduler.host_manager import HostManager
 
 from nova_saferaces import conf
+from nova_saferaces.claims import request as requests
 from nova_saferaces.claims.inflight import InFlight
-from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates import offers
-from nova_saferaces.scheduler.hosts import source as host_source
-from nova_saferaces.scheduler.hosts.aggregates import View
 from nova_saferaces.scheduler.scheduling import Scheduling
 
 
@@ -32,7 +31,7 @@ class CandidateSource:
         spec: objects.RequestSpec,
         server_count: int,
         aggregates: View | None,
-    ) -> interfaces.Search:
+    ) -> Search:
         context, in_flight = scheduling.request.context, None
         accounted = {entry.id for entry in scheduling.unconfirmed}
         if scheduling.group or self._counts_claims:
@@ -44,7 +43,7 @@ class CandidateSource:
         candidates = offers.Candidates(context, queries, accounted)
         if in_flight:
             in_flight.sort_out(tidy=not scheduling.is_dry_run)
-        return _Search(in_flight, candidates)
+        return Search(in_flight, time.monotonic(), lambda: candidates)
 
     def _cells_to_ask(
         self, scheduling: Scheduling
@@ -52,23 +51,31 @@ class CandidateSource:
         """None for all: a group's members count in every cell."""
         if scheduling.group:
             return None
-        return host_source.cells_for(self._manager, scheduling.request.spec)
+        return requests.cells_for(
+            scheduling.request.spec, self._manager.enabled_cells
+        )
 
 
 @dataclasses.dataclass
-class _Search:
-    _in_flight: InFlight | None
-    _candidates: offers.Candidates
+class Search:
+    """One attempt's question to placement. Here it is answered already."""
+
+    #: Other requests' claims, if they are read.
+    in_flight: InFlight | None
+    #: Hosts that are read after this time show all other claims.
+    checked_at: float
+    _wait: Callable[[], offers.Candidates]
+    #: Whether the answer rests on what was learnt before the request began.
     may_overlook: bool = False
 
-    def claims_in_flight(self) -> tuple[InFlight | None, float]:
-        return self._in_flight, time.monotonic()
-
     def likely_providers(self) -> Collection[str]:
+        """A guess at the answer, while it has not come."""
         return ()
 
     def candidates(self) -> offers.Candidates:
-        return self._candidates
+        """Waits for the answer."""
+        return self._wait()
 
     def still_offers(self, chosen: Iterable[offers.AllocationRequest]) -> bool:
+        """Whether placement has offered these since the request began."""
         return True

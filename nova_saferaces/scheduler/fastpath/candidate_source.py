@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-import dataclasses
 import math
 import time
 
@@ -15,7 +14,7 @@ from oslo_config import cfg
 from nova_saferaces import conf
 from nova_saferaces import threads
 from nova_saferaces.claims.inflight import InFlight
-from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.candidates import source
 from nova_saferaces.scheduler.fastpath import arrivals
@@ -24,7 +23,6 @@ from nova_saferaces.scheduler.fastpath import past_offers
 from nova_saferaces.scheduler.fastpath import recheck
 from nova_saferaces.scheduler.fastpath import reuse
 from nova_saferaces.scheduler.hosts import source as host_source
-from nova_saferaces.scheduler.hosts.aggregates import View
 from nova_saferaces.scheduler.scheduling import Scheduling
 
 CONF = cfg.CONF
@@ -55,7 +53,7 @@ class CandidateSource(source.CandidateSource):
         spec: objects.RequestSpec,
         server_count: int,
         aggregates: View | None,
-    ) -> interfaces.Search:
+    ) -> source.Search:
         context = scheduling.request.context
         may_reuse = (
             server_count <= _MOST_SERVERS_REUSING and not scheduling.restarts
@@ -86,13 +84,9 @@ class CandidateSource(source.CandidateSource):
         answer = self._recent.answer(
             context, queries, aggregates, max_age, ask, len(likely)
         )
-        in_flight, sorted_at = None, time.monotonic()
-        if journal:  # While placement works.
-            tidy = not scheduling.is_dry_run
-            in_flight, sorted_at = journal.sorted_out(context, tidy)
-        return _Search(
-            scheduling, answer, likely, in_flight, sorted_at, is_presumed
-        )
+        search = _Search(scheduling, answer, likely, journal)
+        search.may_overlook = is_presumed
+        return search
 
     def _is_burst(
         self, scheduling: Scheduling, likely: Collection[str]
@@ -145,17 +139,24 @@ class _JournalRead:
         return in_flight.copy_for(context), sorted_at
 
 
-@dataclasses.dataclass
-class _Search:
-    _scheduling: Scheduling
-    _answer: reuse.Answer
-    _likely: Collection[str]
-    _in_flight: InFlight | None
-    _sorted_at: float
-    may_overlook: bool
-
-    def claims_in_flight(self) -> tuple[InFlight | None, float]:
-        return self._in_flight, self._sorted_at
+class _Search(source.Search):
+    def __init__(
+        self,
+        scheduling: Scheduling,
+        answer: reuse.Answer,
+        likely: Collection[str],
+        journal: _JournalRead | None,
+    ) -> None:
+        self._scheduling, self._answer, self._likely = (
+            scheduling,
+            answer,
+            likely,
+        )
+        super().__init__(None, time.monotonic(), answer.result)
+        if journal:  # While placement works.
+            self.in_flight, self.checked_at = journal.sorted_out(
+                scheduling.request.context, tidy=not scheduling.is_dry_run
+            )
 
     def likely_providers(self) -> Collection[str]:
         return self._likely if self._answer.is_under_way() else ()
@@ -163,8 +164,8 @@ class _Search:
     def candidates(self) -> offers.Candidates:
         candidates = self._answer.result()
         self.may_overlook |= self._answer.is_reused
-        if self._in_flight:
-            self._in_flight.narrow_to(candidates.asked_at)
+        if self.in_flight:
+            self.in_flight.narrow_to(candidates.asked_at)
         return candidates
 
     def still_offers(self, chosen: Iterable[offers.AllocationRequest]) -> bool:

@@ -10,15 +10,16 @@ from nova.context import RequestContext
 from nova.scheduler.host_manager import HostManager
 from nova.scheduler.host_manager import HostState
 
-from nova_saferaces.scheduler import interfaces
+from nova_saferaces.claims import request as requests
+from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates.offers import AllocationRequest
+from nova_saferaces.scheduler.candidates.source import Search
 from nova_saferaces.scheduler.fastpath import host_cache
 from nova_saferaces.scheduler.fastpath import host_state
 from nova_saferaces.scheduler.fastpath import instance_lists
 from nova_saferaces.scheduler.fastpath import purity
 from nova_saferaces.scheduler.hosts import copies
 from nova_saferaces.scheduler.hosts import source
-from nova_saferaces.scheduler.hosts.aggregates import View
 
 
 class HostSource(source.HostSource):
@@ -33,7 +34,7 @@ class HostSource(source.HostSource):
         self,
         context: RequestContext,
         spec: objects.RequestSpec,
-        search: interfaces.Search,
+        search: Search,
         since: float,
         aggregates: View | None,
     ) -> copies.Hosts:
@@ -77,7 +78,7 @@ class HostSource(source.HostSource):
         aggregates: View | None,
     ) -> CachedHosts:
         manager = self._manager
-        cells = source.cells_for(manager, spec)
+        cells = requests.cells_for(spec, manager.enabled_cells)
         states = self._cache.host_states(
             context, cells, node_uuids, source.fresh_since(since)
         )

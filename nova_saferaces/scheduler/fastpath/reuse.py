@@ -16,9 +16,9 @@ from typing import Callable
 from nova.context import RequestContext
 from nova.scheduler.utils import ResourceRequest
 
+from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates.offers import Candidates
 from nova_saferaces.scheduler.fastpath import recheck
-from nova_saferaces.scheduler.hosts.aggregates import View
 
 #: With fewer providers a query costs no more than checking its answer.
 MIN_PROVIDERS = 50

@@ -10,9 +10,8 @@ from nova.context import RequestContext
 from nova.scheduler.host_manager import HostManager
 from nova.scheduler.host_manager import HostState
 
-from nova_saferaces.claims.request import field
-from nova_saferaces.scheduler import interfaces
-from nova_saferaces.scheduler.hosts.aggregates import View
+from nova_saferaces.scheduler.aggregates import View
+from nova_saferaces.scheduler.candidates.source import Search
 from nova_saferaces.scheduler.hosts.copies import Hosts
 
 # A shared reading is at most so many seconds old, or hosts would seem down.
@@ -28,7 +27,7 @@ class HostSource:
         self,
         context: RequestContext,
         spec: objects.RequestSpec,
-        search: interfaces.Search,
+        search: Search,
         since: float,
         aggregates: View | None,
     ) -> Hosts:
@@ -47,17 +46,6 @@ class HostSource:
         return HostManager.get_host_states_by_uuids(
             self._manager, context, compute_uuids, spec
         )
-
-
-def cells_for(
-    manager: HostManager, spec: objects.RequestSpec
-) -> list[objects.CellMapping]:
-    """The cells in which Nova looks for the request's hosts."""
-    destination = field(spec, 'requested_destination')
-    cell = field(destination, 'cell')
-    if cell and not destination.allow_cross_cell_move:
-        return [cell]
-    return list(manager.enabled_cells)
 
 
 def fresh_since(not_before: float) -> float:

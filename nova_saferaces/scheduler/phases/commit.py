@@ -76,10 +76,12 @@ def _write_next(
     """Take batches off the list and write them at once. Waits for them all."""
     taken = [batches.pop(0)]
     # The first goes alone: it shows whether a duplicate has claimed already.
-    while scheduling.unconfirmed and batches and len(taken) < _WRITES_AT_ONCE:
-        if _providers(*taken) & _providers(batches[0]):
-            break  # They would only conflict.
-        taken.append(batches.pop(0))
+    for share in range(_WRITES_AT_ONCE - 1, 0, -1):
+        # Far apart in the list, since writes that share a provider conflict.
+        index = len(batches) * share // _WRITES_AT_ONCE
+        if scheduling.unconfirmed and batches:
+            if _providers(batches[index]).isdisjoint(_providers(*taken)):
+                taken.append(batches.pop(index))
     write = functools.partial(_write, scheduling, servers)
     others = [threads.start(functools.partial(write, b)) for b in taken[1:]]
     ours = threads.run_here(functools.partial(write, taken[0]))

@@ -51,7 +51,7 @@ class Observer:
             search = self._candidates.search(
                 scheduling, spec, len(unplaced), aggregates
             )
-            in_flight, since = search.claims_in_flight()
+            in_flight, since = search.in_flight, search.checked_at
             members = None
             if scheduling.group and in_flight:
                 members = _members(scheduling, unplaced, in_flight)
