@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from concurrent import futures
+import contextlib
 import importlib
 import sys
 import threading
@@ -38,6 +39,24 @@ def run_here(
     except BaseException as error:
         future.set_exception(error)
     return future
+
+
+class Current(Generic[T]):
+    """A value that each thread sets for itself, for the length of a block."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+
+    def get(self) -> T | None:
+        return getattr(self._local, 'value', None)
+
+    @contextlib.contextmanager
+    def set(self, value: T | None) -> Iterator[None]:
+        outer, self._local.value = self.get(), value
+        try:
+            yield
+        finally:
+            self._local.value = outer
 
 
 class Call(Generic[T]):

@@ -9,8 +9,9 @@ counted again, exactly, under a lease that such requests take one at a time.
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -23,6 +24,8 @@ import tenacity
 
 from nova_saferaces import errors
 from nova_saferaces.api import http_errors
+from nova_saferaces.api import pending
+from nova_saferaces.api import usage
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
@@ -31,7 +34,8 @@ CONF = cfg.CONF
 #: More than any limit that Nova or keystone can store.
 BEYOND_ANY_LIMIT = 2**32
 
-# That lease only orders requests, so it is safe to take from a slow holder.
+# Short, since the lease of a recount only puts requests in order. It is safe
+# to take from a slow holder.
 _RECOUNT_TERM = 5
 # Seconds for which a refusal waits in case a request under way is undone.
 _REFUSAL_WAIT = 2
@@ -45,28 +49,84 @@ class Miscounted(Exception):
     """Nova refused, but on a count that may be too high."""
 
 
+@dataclasses.dataclass
 class Check(abc.ABC):
     """One call of Nova's that raises OverQuota."""
 
-    def __init__(self, scope: str) -> None:
-        #: The lease under which a request is counted again, exactly.
-        self.lease_name = f'quota:{scope}'
-        self.prefix = f'admitted:{scope}:'
+    #: What is limited, for whom. It is part of each lease's name.
+    scope: str
+    #: How many servers or rows the request adds.
+    count: int
+    #: Has Nova check for the given number of them.
+    ask: Callable[[int], object]
+
+    @property
+    def lease_name(self) -> str:
+        """The lease under which a request is counted again, exactly."""
+        return f'quota:{self.scope}'
 
     @abc.abstractmethod
     def note(self) -> str:
         """What the request asks for, as its reservation says it."""
 
     @abc.abstractmethod
-    def run_beyond_any_limit(self) -> None:
-        """Ask for so much that Nova refuses unless no limit applies."""
-
-    @abc.abstractmethod
     def run(self, others: list[str | None], exact: bool) -> None:
         """Add the reservations with these notes. May raise Miscounted."""
 
-    def reservations(self) -> list[str | None]:
-        return leases.survivors(self.prefix)
+    def reservations(self, prefix: str) -> list[str | None]:
+        return leases.survivors(prefix)
+
+
+class Rows(Check):
+    """Key pairs, server groups and their members, which the API adds."""
+
+    def note(self) -> str:
+        return str(self.count)
+
+    def run(self, others: list[str | None], exact: bool) -> None:
+        reserved = sum(int(n) for n in others if n and n.isdecimal())
+        # Nova checks for one row at a time, and its checks of the request's
+        # later rows will not see the other requests.
+        self.ask(reserved + self.count if reserved else 1)
+
+
+@dataclasses.dataclass
+class Servers(Check):
+    """Instances, cores, RAM and resource classes.
+
+    `count` is 0 if Nova's check leaves out the request itself.
+    """
+
+    server: pending.RequestedServer
+
+    @functools.cached_property
+    def size(self) -> pending.Size:
+        return self.server.size(self.count or 1)
+
+    def note(self) -> str:
+        return self.size.as_note()
+
+    def reservations(self, prefix: str) -> list[str | None]:
+        # Release 0.2 counts before it reserves, under a lease with no note.
+        if None in leases.survivors(self.lease_name):
+            raise Miscounted()
+        return super().reservations(prefix)
+
+    def run(self, others: list[str | None], exact: bool) -> None:
+        correction = usage.Correction(
+            self.server.context,
+            self.server.project_id,
+            pending.of_notes(others),
+            exact,
+            unchecked=None if self.count else self.size,
+        )
+        try:
+            with usage.current.set(correction):
+                self.ask(self.count)
+        except exception.OverQuota:
+            if others or not correction.was_exact():
+                raise Miscounted() from None
+            raise
 
 
 def admit(check: Check, held: contextlib.ExitStack) -> bool:
@@ -103,7 +163,7 @@ def forget_limits() -> None:
 def _has_limit(check: Check) -> bool:
     """Where no limit applies, this call is all the checking that is done."""
     try:
-        check.run_beyond_any_limit()
+        check.ask(BEYOND_ANY_LIMIT)
     except exception.OverQuota:
         with _limited_lock:
             _limited[check.lease_name] = True
@@ -128,7 +188,7 @@ def _reserve_exactly(
 
     wait = CONF.saferaces.lease_wait
     term = min(_RECOUNT_TERM, CONF.saferaces.lease_term)
-    # Having a note tells it from the lease that release 0.2 takes.
+    # The note tells this lease from release 0.2's, which has none.
     hold = functools.partial(
         leases.hold, check.lease_name, note='turn', term=term
     )
@@ -145,9 +205,9 @@ def _reserve_exactly(
 
 @contextlib.contextmanager
 def _reserved(check: Check, exact: bool) -> Iterator[None]:
-    note = check.note()
-    with leases.hold(check.prefix + uuid.uuid4().hex, note=note) as ours:
-        others = check.reservations()
+    note, prefix = check.note(), f'admitted:{check.scope}:'
+    with leases.hold(prefix + uuid.uuid4().hex, note=note) as ours:
+        others = check.reservations(prefix)
         if note in others:
             others.remove(note)
         try:

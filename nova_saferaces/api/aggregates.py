@@ -11,21 +11,24 @@ from nova import exception
 from nova import objects
 from nova.compute import api as compute_api
 from nova.context import RequestContext
+from nova.db.api import api as api_db
 from nova.scheduler.client import query
 from oslo_log import log as logging
+from sqlalchemy import orm
 
 from nova_saferaces import errors
 from nova_saferaces import threads
 from nova_saferaces.api import http_errors
 from nova_saferaces.cloud import placement
 from nova_saferaces.coordination import aggregate_sync
-from nova_saferaces.db import commit_guard
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 
 LOG = logging.getLogger(__name__)
 
 _FANOUT_DEADLINE = 5
+
+_held: threads.Current[leases.Lease] = threads.Current()
 
 
 class AggregateAPI(compute_api.AggregateAPI):
@@ -49,21 +52,20 @@ class AggregateAPI(compute_api.AggregateAPI):
         with _serialized():
             return super().delete_aggregate(*args, **kwargs)
 
-    def add_host_to_aggregate(
-        self, context: RequestContext, aggregate_id: int, host_name: str
-    ) -> objects.Aggregate:
-        with _synced(context, aggregate_id, host_name, joins=True):
-            return super().add_host_to_aggregate(
-                context, aggregate_id, host_name
-            )
+    def add_host_to_aggregate(self, *args: Any) -> objects.Aggregate:
+        with _synced(*args, joins=True):
+            return super().add_host_to_aggregate(*args)
 
-    def remove_host_from_aggregate(
-        self, context: RequestContext, aggregate_id: int, host_name: str
-    ) -> objects.Aggregate:
-        with _synced(context, aggregate_id, host_name, joins=False):
-            return super().remove_host_from_aggregate(
-                context, aggregate_id, host_name
-            )
+    def remove_host_from_aggregate(self, *args: Any) -> objects.Aggregate:
+        with _synced(*args, joins=False):
+            return super().remove_host_from_aggregate(*args)
+
+
+def check_lease(session: orm.Session) -> None:
+    """Before each commit: stop Nova's own change if our lease is gone."""
+    lease = _held.get()
+    if lease and session.get_bind().engine is api_db.get_engine():
+        lease.check(session)
 
 
 @contextlib.contextmanager
@@ -71,9 +73,7 @@ def _serialized() -> Iterator[leases.Lease]:
     try:
         with http_errors.outage_is_503():
             schema.ensure()
-            with leases.hold(
-                aggregate_sync.LEASE
-            ) as lease, commit_guard.commits_need(lease):
+            with leases.hold(aggregate_sync.LEASE) as lease, _held.set(lease):
                 yield lease
     except errors.LeaseTimeout:
         raise http_errors.TryAgain(
@@ -87,7 +87,7 @@ def _serialized() -> Iterator[leases.Lease]:
 
 @contextlib.contextmanager
 def _synced(
-    context: RequestContext, aggregate_id: int, host: str, joins: bool
+    context: RequestContext, aggregate_id: int, host: str, *, joins: bool
 ) -> Iterator[None]:
     """Serialise a change of membership and bring placement in line.
 
@@ -102,14 +102,13 @@ def _synced(
         if not aggregate or aggregate_sync.has_host(aggregate, host) == joins:
             yield
             return
-        uuid = aggregate.uuid
-        change_id = aggregate_sync.record_change(uuid, host, joins)
+        change = aggregate_sync.record_change(aggregate.uuid, host, joins)
 
         def finish() -> None:
             try:
-                aggregate_sync.finish_change(context, change_id, uuid, host)
+                aggregate_sync.finish_change(context, change)
                 lease.check()
-                aggregate_sync.forget_change(change_id)
+                aggregate_sync.forget_change(change)
             except Exception as error:
                 LOG.warning(
                     "Placement's aggregates for host %s are left to the "
@@ -122,7 +121,7 @@ def _synced(
             yield
         except exception.InvalidAggregateAction:
             # Nova refused before it wrote anything.
-            aggregate_sync.forget_change(change_id)
+            aggregate_sync.forget_change(change)
             raise
         except exception.NovaException:
             finish()

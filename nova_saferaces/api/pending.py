@@ -17,6 +17,7 @@ from typing import Any
 
 import cachetools
 from nova import objects
+from nova import utils as nova_utils
 from nova.compute import instance_actions
 from nova.context import RequestContext
 from nova.db.api import models
@@ -39,17 +40,16 @@ from nova_saferaces.db.tables import LEASES
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
-_BUILDS = models.BuildRequest.__table__
-_MAPPINGS = models.InstanceMapping.__table__
 _SPECS = models.RequestSpec.__table__
+_ACTIONS = main_models.InstanceAction.__table__
 
 # Nova already counts a server that is mapped to a cell, and never will one
 # that is deleted, even if a build request was left behind.
-_UNMAPPED = sa.select(_BUILDS.c.instance_uuid).where(
-    _BUILDS.c.project_id == sa.bindparam('project_id'),
-    _MAPPINGS.c.instance_uuid == _BUILDS.c.instance_uuid,
-    _MAPPINGS.c.cell_id.is_(None),
-    _MAPPINGS.c.queued_for_delete.is_not(True),
+_UNMAPPED = sa.select(servers.BUILD_REQUESTS.c.instance_uuid).where(
+    servers.BUILD_REQUESTS.c.project_id == sa.bindparam('project_id'),
+    servers.MAPPINGS.c.instance_uuid == servers.BUILD_REQUESTS.c.instance_uuid,
+    servers.MAPPINGS.c.cell_id.is_(None),
+    servers.MAPPINGS.c.queued_for_delete.is_not(True),
 )
 _SPECS_OF = sa.select(_SPECS.c.instance_uuid, _SPECS.c.spec).where(
     _SPECS.c.instance_uuid.in_(engine.many('uuids'))
@@ -61,9 +61,6 @@ _parsed_lock = threading.Lock()
 
 # Seconds after which a change that is still under way is left uncounted.
 _CHANGE_TERM = 3600
-
-_INSTANCES = servers.INSTANCES
-_ACTIONS = main_models.InstanceAction.__table__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,17 +84,33 @@ class Size:
         return json.dumps(vars(self))
 
 
-def of_flavor(
-    flavor: objects.Flavor,
-    image: dict[str, Any],
-    is_bfv: bool,
-    user_id: str,
-    count: int,
-) -> Size:
-    resources = _resources(
-        lambda: flavor, lambda: objects.ImageMeta.from_dict(image), is_bfv
-    )
-    return Size(user_id, count, flavor.vcpus, flavor.memory_mb, resources)
+@dataclasses.dataclass(frozen=True)
+class RequestedServer:
+    """What each of a request's servers is to become."""
+
+    context: RequestContext
+    flavor: objects.Flavor
+    is_bfv: bool
+    #: A boot has an image, and any other request a server.
+    image: dict[str, Any] | None = None
+    instance: objects.Instance | None = None
+
+    @property
+    def project_id(self) -> str:
+        return str((self.instance or self.context).project_id)
+
+    def size(self, count: int) -> Size:
+        flavor, image = self.flavor, self.image or {}
+        if self.instance:
+            stored = self.instance.system_metadata
+            image = nova_utils.get_image_from_system_metadata(stored)
+        resources = _resources(
+            lambda: flavor,
+            lambda: objects.ImageMeta.from_dict(image),
+            self.is_bfv,
+        )
+        user_id = (self.instance or self.context).user_id
+        return Size(user_id, count, flavor.vcpus, flavor.memory_mb, resources)
 
 
 def of_notes(notes: Iterable[str | None]) -> list[Size]:
@@ -184,7 +197,7 @@ def _newest(
     table = column.table
     return (
         sa.select(column)
-        .where(table.c.instance_uuid == _INSTANCES.c.uuid, *conditions)
+        .where(table.c.instance_uuid == servers.INSTANCES.c.uuid, *conditions)
         .order_by(table.c.id.desc())
         .limit(1)
         .scalar_subquery()
@@ -195,24 +208,24 @@ _SETS_A_TASK = _ACTIONS.c.action.not_in(
     [instance_actions.LOCK, instance_actions.UNLOCK]
 )
 _STATES = sa.select(
-    _INSTANCES.c.uuid,
-    _INSTANCES.c.vm_state,
-    _INSTANCES.c.task_state,
-    _INSTANCES.c.vcpus,
-    _INSTANCES.c.memory_mb,
+    servers.INSTANCES.c.uuid,
+    servers.INSTANCES.c.vm_state,
+    servers.INSTANCES.c.task_state,
+    servers.INSTANCES.c.vcpus,
+    servers.INSTANCES.c.memory_mb,
     _newest(_ACTIONS.c.action, _SETS_A_TASK).label('action'),
     _newest(_ACTIONS.c.request_id, _SETS_A_TASK).label('request_id'),
     _newest(servers.MIGRATIONS.c.uuid).label('migration_uuid'),
 ).where(
-    _INSTANCES.c.uuid.in_(engine.many('uuids')),
-    _INSTANCES.c.deleted == 0,
-    _INSTANCES.c.hidden.is_not(True),
+    servers.INSTANCES.c.uuid.in_(engine.many('uuids')),
+    servers.INSTANCES.c.deleted == 0,
+    servers.INSTANCES.c.hidden.is_not(True),
 )
 
 
-def record_change(project_id: str, request_id: str, size: Size) -> None:
+def record_change(server: RequestedServer, size: Size) -> None:
     """Nova has accepted the request by now, so this must not fail it."""
-    name = _change_prefix(project_id) + request_id
+    name = _change_prefix(server.project_id) + server.context.request_id
     try:
         leases.Lease(name, size.as_note(), _CHANGE_TERM).try_acquire()
     except outages.ERRORS as error:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterator
-import contextlib
+from collections.abc import Callable
+import dataclasses
 import functools
-import threading
-from typing import Any, Counter, Dict, List, Tuple
+from typing import Counter, Dict, List, Tuple
 
 from nova import objects
 from nova.compute import instance_actions
@@ -16,6 +15,7 @@ from nova.context import RequestContext
 from oslo_config import cfg
 import sqlalchemy as sa
 
+from nova_saferaces import threads
 from nova_saferaces.api import pending
 from nova_saferaces.cloud import allocations
 
@@ -27,42 +27,28 @@ Uncounted = List[Tuple[str, Counter[str]]]
 #: Amounts by scope (project or user) and resource.
 Usage = Dict[str, Dict[str, int]]
 
-_current = threading.local()
+#: While there is one, it is added to each of Nova's counts for its project.
+current: threads.Current[Correction] = threads.Current()
 
 
+@dataclasses.dataclass
 class Correction:
     """What one check adds to Nova's count, for the requests under way."""
 
-    def __init__(
-        self,
-        context: RequestContext,
-        project_id: str,
-        reserved: list[pending.Size],
-        exact: bool,
-        unchecked: pending.Size | None = None,
-    ) -> None:
-        """Read `reserved` before this call, since a reservation ends as soon
-        as the build request or the change's note exists.
+    context: RequestContext
+    project_id: str
+    #: Read these first, since a reservation ends as soon as the build
+    #: request or the change's note exists.
+    reserved: list[pending.Size]
+    #: Otherwise nothing is looked up, and a server may count twice.
+    exact: bool
+    #: The request's own size, if Nova's check leaves that out.
+    unchecked: pending.Size | None = None
 
-        Unless `exact`, nothing is looked up, and a server may count twice.
-        """
-        self._context = context
-        self.project_id = project_id
-        #: The request's own size, if Nova's check leaves that out.
-        self.unchecked = unchecked
-        self._reserved = reserved
-        self._builds = pending.of_build_requests(project_id)
-        self._changes = pending.read_changes(project_id)
-        self._exact = exact
+    def __post_init__(self) -> None:
+        self._builds = pending.of_build_requests(self.project_id)
+        self._changes = pending.read_changes(self.project_id)
         self._uncounted: dict[Callable[[], Uncounted], Uncounted] = {}
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        _current.correction = self
-        try:
-            yield
-        finally:
-            _current.correction = None
 
     def uncounted(self, read: Callable[[], Uncounted]) -> Uncounted:
         """Call before Nova counts, so that a server is never left out."""
@@ -72,20 +58,20 @@ class Correction:
 
     def was_exact(self) -> bool:
         """Whether no server can have been counted both by Nova and by us."""
-        if not self._exact:
+        if not self.exact:
             return not any(self._uncounted.values())
         return all(read() == was for read, was in self._uncounted.items())
 
     def in_cells(self) -> Uncounted:
         sizes = [*self._builds, *self._changes.values()]
         states = {}
-        if self._exact:
-            states = pending.states_of(self._context, sizes, self._cells())
+        if self.exact:
+            states = pending.states_of(self.context, sizes, self._cells())
             sizes = self._builds + pending.changes_under_way(
                 self._changes, states
             )
         uncounted = []
-        for size in self._reserved + sizes:
+        for size in self.reserved + sizes:
             amounts = _times(size, instances=1, cores=size.cores, ram=size.ram)
             state = states.get(size.instance_uuid)
             if state and state.vm_state != vm_states.SOFT_DELETED:
@@ -98,17 +84,17 @@ class Correction:
     def in_placement(self) -> Uncounted:
         changing = list(self._changes.values())
         states = {}
-        if self._exact:
-            states = pending.states_of(self._context, changing)
+        if self.exact:
+            states = pending.states_of(self.context, changing)
             changing = pending.changes_under_way(self._changes, states)
         # Servers are counted by their mappings, which the API itself writes.
         uncounted = [
             (size.user_id, _claim(size) + _times(size, instances=1))
-            for size in self._reserved
+            for size in self.reserved
         ]
         for size in self._builds + changing:
             amounts = _claim(size)
-            if self._exact and self._has_claimed(size, states):
+            if self.exact and self._has_claimed(size, states):
                 amounts.clear()
             uncounted.append((size.user_id, amounts))
         return uncounted
@@ -122,7 +108,7 @@ class Correction:
             # The server holds its old size until the migration takes that.
             consumers.insert(0, state.migration_uuid)
         return all(
-            consumer and allocations.read(self._context, consumer).amounts
+            consumer and allocations.read(self.context, consumer).amounts
             for consumer in consumers
         )
 
@@ -131,7 +117,7 @@ class Correction:
         if not CONF.api.instance_list_per_project_cells:
             return None
         cells = objects.CellMappingList.get_by_project_id(
-            self._context, self.project_id
+            self.context, self.project_id
         )
         return {cell.uuid for cell in cells}
 
@@ -163,33 +149,18 @@ def _total(uncounted: Uncounted, user_id: str | None = None) -> Counter[str]:
     return total
 
 
-def _correcting(add: Callable[..., object]) -> Callable[..., object]:
-    """Makes the wrapper for one of Nova's functions that count usage."""
-
-    def wrapper(
-        stock: Callable[..., object],
-        context: RequestContext,
-        project_id: str,
-        *args: Any,
-        **kwargs: Any,
-    ) -> object:
-        ask = functools.partial(stock, context, project_id, *args, **kwargs)
-        correction = getattr(_current, 'correction', None)
-        if correction is None or correction.project_id != project_id:
-            return ask()
-        return add(correction, ask, *args, **kwargs)
-
-    return wrapper
-
-
 def _add_by_scope(
     source: str,
-    correction: Correction,
-    ask: Callable[[], Usage],
+    stock: Callable[..., Usage],
+    context: RequestContext,
+    project_id: str,
     user_id: str | None = None,
 ) -> Usage:
+    correction = current.get()
+    if not correction or correction.project_id != project_id:
+        return stock(context, project_id, user_id)
     uncounted = correction.uncounted(getattr(correction, source))
-    usage = ask()
+    usage = stock(context, project_id, user_id)
     for scope, used in usage.items():
         extra = _total(uncounted, user_id if scope == 'user' else None)
         for name in used:
@@ -197,18 +168,19 @@ def _add_by_scope(
     return usage
 
 
-add_to_cells = _correcting(functools.partial(_add_by_scope, 'in_cells'))
-add_to_placement = _correcting(
-    functools.partial(_add_by_scope, 'in_placement')
-)
+add_to_cells = functools.partial(_add_by_scope, 'in_cells')
+add_to_placement = functools.partial(_add_by_scope, 'in_placement')
 
 
-@_correcting
 def add_to_limits(
-    correction: Correction,
-    ask: Callable[[], dict[str, int]],
+    stock: Callable[..., dict[str, int]],
+    context: RequestContext,
+    project_id: str,
     resource_names: list[str],
 ) -> dict[str, int]:
+    correction = current.get()
+    if not correction or correction.project_id != project_id:
+        return stock(context, project_id, resource_names)
     uncounted = correction.uncounted(correction.in_placement)
     extra = _total(uncounted)
     extra['servers'] = extra['instances']
@@ -220,4 +192,5 @@ def add_to_limits(
         and 'class:PCPU' not in resource_names
     ):
         extra['class:VCPU'] += extra['class:PCPU']
-    return {name: used + extra[name] for name, used in ask().items()}
+    usage = stock(context, project_id, resource_names)
+    return {name: used + extra[name] for name, used in usage.items()}

@@ -138,8 +138,8 @@ class Members:
 
     @property
     def is_in_dispute(self) -> bool:
-        """Whether an affinity group has a second host only by a choice that
-        may be about to give way. Following that one would split the group."""
+        """Whether an affinity group has a second host only by a pending claim.
+        That claim may be withdrawn, so following it could split the group."""
         if self.group.policy != AFFINITY or len(self.hosts) < 2:
             return False
         firm = {host for hosts in self._recorded.values() for host in hosts}

@@ -58,7 +58,7 @@ class InFlight:
         self.accounted = _not_pending(self.recent)
 
     def accounted_by_now(self) -> frozenset[tuple[str, str]]:
-        """`accounted`, for a query that is sent well after it was read."""
+        """As `accounted`, read again for a placement query sent later."""
         return self.accounted | _not_pending(self._read())
 
     def copy_for(self, context: RequestContext) -> InFlight:
@@ -83,7 +83,7 @@ class InFlight:
         return self.entries
 
     def narrow_to(self, asked_at: float) -> None:
-        """Look back no further than candidates asked for at that time need."""
+        """Shorten `look_back` to suit candidates fetched at `asked_at`."""
         oldest = min(asked_at, self._made_at)
         self._horizon = max(self._horizon, oldest - _COMMIT_LAG)
 
@@ -158,7 +158,7 @@ def retire_finished(
     for entry in entries:
         server = now[entry.instance_uuid]
         if entry.state == claim_journal.PENDING:
-            # Left pending if it is over: the sweep must still look at it.
+            # One that is over stays pending, for the sweep to look at.
             if _is_in_flight(entry, server):
                 flying.append(entry)
         elif server.is_buried:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 import uuid
 
 from nova.context import RequestContext
@@ -57,15 +57,6 @@ def abandon(
     if entries:
         claim_journal.add(entries)
     return entries
-
-
-def free_buried(
-    context: RequestContext, instance_uuids: Collection[str]
-) -> None:
-    """Free those of the servers that are in cell0, which none leaves."""
-    for server in servers.look_up_mappings(instance_uuids).values():
-        if server.is_buried:
-            free_failed_build(context, server.uuid)
 
 
 def free_failed_build(context: RequestContext, instance_uuid: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+import dataclasses
 import functools
 import itertools
 
@@ -105,20 +106,17 @@ def is_dead_build(server: Server, entry: claim_journal.Entry) -> bool:
     return server.is_buried or server.deleted or was_failed_by_conductor
 
 
+@dataclasses.dataclass
 class Entitlement:
-    """What an idle server on `node` has a right to, as the audit sees it."""
+    """What an idle server on a node has a right to, as the audit sees it."""
 
-    def __init__(
-        self,
-        server: Server,
-        node: str,
-        topology: Topology,
-        read_size: Callable[[], Size | None],
-    ) -> None:
-        self._server = server
-        self._node = node
-        self._topology = topology
-        self._read_size = functools.lru_cache(None)(read_size)
+    _server: Server
+    _node: str
+    _topology: Topology
+    _read_size: Callable[[], Size | None]
+
+    def __post_init__(self) -> None:
+        self._read_size = functools.lru_cache(None)(self._read_size)
 
     def on_own_host(self, amounts: Amounts) -> Amounts:
         return {
@@ -149,7 +147,7 @@ class Entitlement:
             return False
         cpus, memory = _measure(own)
         classes = {name for resources in own.values() for name in resources}
-        # Loading a flavor is slow, so the usual shapes are known by sight:
+        # Loading a flavor is slow, so first test for the usual shapes:
         # the plain one, one with an emulator thread, and bare metal.
         spare = (0, 1) if 'PCPU' in classes else (0,)
         if memory == server.memory_mb and cpus - (server.vcpus or 0) in spare:

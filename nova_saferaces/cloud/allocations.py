@@ -118,26 +118,14 @@ def write(
     PlacementUnavailable if that is not known.
     """
     try:
-        _post(context, changes, owner)
+        return _post(context, changes, owner)
     except errors.ConcurrentChange:
         if any(change.before.amounts for change in changes):
             raise
-        _write_over_empty_consumers(context, changes, owner, check_leases)
-
-
-def _write_over_empty_consumers(
-    context: RequestContext,
-    changes: Sequence[Change],
-    owner: tuple[str, str],
-    check_leases: Callable[[], None],
-) -> None:
-    """Get past consumers that exist but hold nothing.
-
-    Placement creates consumers before the transaction that fills them. So
-    either such a write is still running, and racing it could lose a consumer
-    row, or placement died in between and the row will never go away. Only
-    time tells the two apart.
-    """
+    # A consumer exists but holds nothing. Placement creates consumers before
+    # the transaction that fills them. So either such a write is still running,
+    # and racing it could lose a consumer row, or placement died in between and
+    # the row will never go away. Only time tells the two apart.
     patience = placement.longest_wait() * _patience(changes)
     deadline = time.monotonic() + patience
     while True:
@@ -146,8 +134,7 @@ def _write_over_empty_consumers(
             raise errors.ConcurrentChange()
         check_leases()
         try:
-            _post(context, changes, owner, generations=not expired)
-            return
+            return _post(context, changes, owner, generations=not expired)
         except errors.ConcurrentChange:
             if time.monotonic() >= deadline + patience:
                 raise

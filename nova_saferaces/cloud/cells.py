@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 import contextlib
-import threading
 import time
 from typing import NamedTuple, TypeVar
 
@@ -33,7 +32,7 @@ TIMEOUT = 15
 
 # The cell and the start of each background read that is under way.
 _background_reads: dict[object, tuple[str, float]] = {}
-_this_thread = threading.local()
+_is_background: threads.Current[bool] = threads.Current()
 
 
 class Node(NamedTuple):
@@ -227,35 +226,29 @@ class AllCells:
             return work(context)
 
 
-@contextlib.contextmanager
-def in_background() -> Iterator[None]:
+def in_background() -> contextlib.AbstractContextManager[None]:
     """Within, a cell on which an earlier such read is stuck is not asked.
 
     Stuck reads would use up the threads and connections that requests need.
     """
-    _this_thread.reads = _background_reads
-    try:
-        yield
-    finally:
-        del _this_thread.reads
+    return _is_background.set(True)
 
 
 def _watching(
     work: Callable[[RequestContext], T],
 ) -> tuple[set[str], Callable[[RequestContext], T]]:
     """In the background: the cells to skip, and `work` made to show a hang."""
-    reads = getattr(_this_thread, 'reads', None)
-    if reads is None:
+    if not _is_background.get():
         return set(), work
 
     def watched(context: RequestContext) -> T:
         token = object()
-        reads[token] = (context.cell_uuid, time.monotonic())
+        _background_reads[token] = (context.cell_uuid, time.monotonic())
         try:
             return work(context)
         finally:
-            del reads[token]
+            del _background_reads[token]
 
     overdue = time.monotonic() - TIMEOUT
-    hung = {cell for cell, began in reads.copy().values() if began < overdue}
-    return hung, watched
+    reads = _background_reads.copy().values()
+    return {cell for cell, began in reads if began < overdue}, watched

@@ -240,13 +240,11 @@ def look_up_mappings(instance_uuids: Collection[str]) -> dict[str, Server]:
 
 
 def look_up_in_cell(
-    context: RequestContext, instance_uuids: Collection[str]
+    context: RequestContext, uuids: Collection[str], query: sa.Select = _LIVE
 ) -> dict[str, Server]:
     """Those of the servers that live in the cell that `context` points at."""
-    return cells.in_cell(
-        context,
-        lambda conn: _read(conn, _LIVE, instance_uuids, context.cell_uuid),
-    )
+    cell = context.cell_uuid
+    return cells.in_cell(context, lambda conn: _read(conn, query, uuids, cell))
 
 
 def look_up_one_in_cell(context: RequestContext, uuid: str) -> Server:
@@ -270,10 +268,7 @@ def read_in_detail(
     context: RequestContext, instance_uuids: Collection[str]
 ) -> dict[str, Server]:
     """As `look_up_in_cell`, with all fields and with what is deleted."""
-    cell = context.cell_uuid
-    return cells.in_cell(
-        context, lambda conn: _read(conn, _IN_DETAIL, instance_uuids, cell)
-    )
+    return look_up_in_cell(context, instance_uuids, _IN_DETAIL)
 
 
 def _read(

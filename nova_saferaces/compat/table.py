@@ -121,7 +121,7 @@ nova.scheduler.client.report:SchedulerReportClient
   bypass aggregate_add_host(self, context, agg_uuid, host_name, ...)
   use aggregate_remove_host(self, context, agg_uuid, host_name)
 sqlalchemy.orm
-  listen Session[before_commit] -> db.commit_guard.check_lease
+  listen Session[before_commit] -> api.aggregates.check_lease
 """),
     Group('api', 'admit_quota',
           'Parallel requests do not count each other, so a project gets more '

@@ -55,8 +55,7 @@ class ClaimingClient:
         alloc_request: dict[str, Any],
         project_id: str,
         user_id: str,
-        allocation_request_version: str,
-        consumer_generation: int | None = None,
+        **versions: object,
     ) -> bool:
         claim = _Claim(
             context,
@@ -149,9 +148,8 @@ class _Claim:
             members = groups.Members(
                 context, group, [instance_uuid], in_flight.sort_out()
             )
-            if not members.allows(self.selection.service_host, instance_uuid):
-                return False
-            if not self.write():
+            host = self.selection.service_host
+            if not (members.allows(host, instance_uuid) and self.write()):
                 return False
             try:
                 entry = self._entry()

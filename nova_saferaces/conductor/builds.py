@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 import contextlib
 import dataclasses
 from typing import Any
@@ -44,36 +44,34 @@ class FirstBuild(operation.Operation):
 
     tasks: operation.TaskManager
     context: RequestContext
-    block_device_mapping: objects.BlockDeviceMappingList
-    tags: objects.TagList | None
+    #: The call's other arguments.
+    message: dict[str, Any]
     #: The chosen host of each server, once scheduling has succeeded.
     _hosts: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def run(
-        self,
-        stock: Callable[[], None],
-        build_requests: Sequence[objects.BuildRequest],
-        specs: Sequence[objects.RequestSpec],
-    ) -> None:
+    def run(self, stock: Callable[..., None]) -> None:
+        specs = self.message['request_specs']
         uuids = [spec.instance_uuid for spec in specs]
         group = operation.group_of(self.tasks, specs[0])
         if groups.is_hard(group):
-            cell_members.record_membership(build_requests, group)
+            cell_members.record_membership(
+                self.message['build_requests'], group
+            )
         lease = leases.Lease(f'build:{min(uuids)}', term=_LEASE_TERM)
-        with self.as_current(), contextlib.ExitStack() as stack:
+        with operation.running.set(self), contextlib.ExitStack() as stack:
             stack.callback(lease.release)
             try:
                 if _is_repeat(lease, uuids):
                     LOG.warning('Dropping a repeated build of %s', uuids[0])
                     metrics.count(metrics.DUPLICATE_ABSORBED)
                     return
-                stock()
+                stock(self.context, **self.message)
             except db_exc.DBDuplicateEntry:
                 raise  # A stock conductor is building these servers too.
             except Exception as error:
                 # Keep the lease, so that no repeat builds the failing servers.
                 stack.pop_all()
-                self._fail(error, zip(build_requests, specs), lease)
+                self._fail(error, lease)
                 raise
         cleanups.run(
             f'free the deleted servers built with {uuids[0]}',
@@ -101,13 +99,11 @@ class FirstBuild(operation.Operation):
             if server.deleted or not server.tracked:
                 self.tasks.releaser.free_unbuilt(self.context, server.uuid)
 
-    def _fail(
-        self,
-        error: Exception,
-        requests: Iterable[tuple[objects.BuildRequest, objects.RequestSpec]],
-        lease: leases.Lease,
-    ) -> None:
+    def _fail(self, error: Exception, lease: leases.Lease) -> None:
         """Fail the servers that Nova would leave in BUILD; then release."""
+        requests = zip(
+            self.message['build_requests'], self.message['request_specs']
+        )
         left = collections.deque(
             (request, spec)
             for request, spec in requests
@@ -136,6 +132,8 @@ class FirstBuild(operation.Operation):
         context, uuid = self.context, spec.instance_uuid
         server = servers.look_up_mappings([uuid])[uuid]
         host = self._hosts.get(uuid)
+        disks = self.message['block_device_mapping']
+        tags = self.message.get('tags')
         if server.cell_uuid and not server.is_buried and not host:
             return  # An earlier delivery of the message built it.
         instance, cell = _find_instance(context, uuid, host)
@@ -150,8 +148,8 @@ class FirstBuild(operation.Operation):
                 [instance],
                 [build_request],
                 [spec],
-                None if instance.get_bdms() else self.block_device_mapping,
-                self.tags,
+                None if instance.get_bdms() else disks,
+                tags,
                 {uuid: cell},
             )
         else:
@@ -160,8 +158,8 @@ class FirstBuild(operation.Operation):
                 spec,
                 error,
                 build_requests=[build_request],
-                block_device_mapping=self.block_device_mapping,
-                tags=self.tags,
+                block_device_mapping=disks,
+                tags=tags,
             )
 
 

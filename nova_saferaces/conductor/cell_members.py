@@ -81,9 +81,7 @@ class Members(groups.Members):
             _METADATA.c.key == _GROUP_KEY,
             _METADATA.c.value == group.uuid,
         )
-        noted = cells.in_cell(
-            self._context, lambda conn: conn.execute(query).scalars().all()
-        )
+        noted = [row.uuid for row in cells.rows(self._context, query)]
         return groups.with_members(group, noted)
 
     def _look_up(self, uuids: Collection[str]) -> dict[str, servers.Server]:

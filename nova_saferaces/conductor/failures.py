@@ -31,8 +31,14 @@ class Releaser:
     def free_buried(
         self, context: RequestContext, uuids: Collection[str]
     ) -> None:
-        """Free those of the servers that are now in cell0."""
-        self._free_builds(uuids, lambda: release.free_buried(context, uuids))
+        """Free those of the servers that are in cell0, which none leaves."""
+
+        def free() -> None:
+            for server in servers.look_up_mappings(uuids).values():
+                if server.is_buried:
+                    release.free_failed_build(context, server.uuid)
+
+        self._free_builds(uuids, free)
 
     def free_unbuilt(self, context: RequestContext, uuid: str) -> None:
         """Free a server that this conductor will send to no host."""

@@ -3,12 +3,14 @@
 Each method that starts an operation hands Nova's own code to an object that
 runs it and cleans up after it: `builds.FirstBuild`, `reschedules.Reschedule`
 or `moves.Move`. The other methods are steps that Nova calls on the way.
+
+RPC passes every argument but the context by keyword. Where a method unpacks
+`args`, every supported release passes those by position.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-import functools
+from collections.abc import Callable
 from typing import Any
 
 from nova import exception
@@ -98,77 +100,35 @@ class ComputeTaskManager(manager.ComputeTaskManager):
     # First builds
 
     def schedule_and_build_instances(
-        self,
-        context: RequestContext,
-        build_requests: Sequence[objects.BuildRequest],
-        request_specs: Sequence[objects.RequestSpec],
-        image: object,
-        admin_password: object,
-        injected_files: object,
-        requested_networks: object,
-        block_device_mapping: objects.BlockDeviceMappingList,
-        tags: objects.TagList | None = None,
+        self, context: RequestContext, **message: Any
     ) -> None:
         """Drop a repeated message, and leave no server in BUILD for ever."""
-        stock = functools.partial(
-            super().schedule_and_build_instances,
-            context,
-            build_requests,
-            request_specs,
-            image,
-            admin_password,
-            injected_files,
-            requested_networks,
-            block_device_mapping,
-            tags,
-        )
-        build = builds.FirstBuild(self, context, block_device_mapping, tags)
-        build.run(stock, build_requests, request_specs)
+        stock = super().schedule_and_build_instances
+        builds.FirstBuild(self, context, message).run(stock)
 
     def _bury_in_cell0(
-        self,
-        context: RequestContext,
-        request_spec: objects.RequestSpec,
-        exc: Exception,
-        build_requests: Sequence[objects.BuildRequest] | None = None,
-        instances: Sequence[objects.Instance] | None = None,
-        *args: Any,
-        **kwargs: Any,
+        self, context: RequestContext, *args: Any, **kwargs: Any
     ) -> None:
         """Also free what a scheduler claimed for the buried servers."""
-        uuids = {request.instance_uuid for request in build_requests or ()}
-        uuids.update(instance.uuid for instance in instances or ())
-        leading = (context, request_spec, exc, build_requests, instances)
+        uuids = {r.instance_uuid for r in kwargs.get('build_requests') or ()}
+        uuids.update(each.uuid for each in kwargs.get('instances') or ())
         try:
-            super()._bury_in_cell0(*leading, *args, **kwargs)
+            super()._bury_in_cell0(context, *args, **kwargs)
         finally:
             self.releaser.free_buried(context, uuids)
         operation.current().done.update(uuids)
 
-    def _delete_build_request(
-        self,
-        context: RequestContext,
-        build_request: objects.BuildRequest,
-        *args: Any,
-        **kwargs: Any,
-    ) -> bool:
+    def _delete_build_request(self, *args: Any, **kwargs: Any) -> bool:
         """Record a server that Nova has found to be deleted."""
-        if super()._delete_build_request(
-            context, build_request, *args, **kwargs
-        ):
+        if super()._delete_build_request(*args, **kwargs):
             return True
+        _, build_request = args[:2]
         operation.current().done.add(build_request.instance_uuid)
         return False
 
-    def _cleanup_build_artifacts(
-        self,
-        context: RequestContext,
-        exc: Exception,
-        instances: Sequence[objects.Instance | None],
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    def _cleanup_build_artifacts(self, *args: Any, **kwargs: Any) -> None:
         """Free the failed servers, and spare those already sent to a host."""
+        context, error, instances, *rest = args
         done = operation.current().done
         # Nova skips a None.
         instances = [
@@ -180,34 +140,16 @@ class ComputeTaskManager(manager.ComputeTaskManager):
         for uuid in failed:
             self.releaser.free_unbuilt(context, uuid)
         super()._cleanup_build_artifacts(
-            context, exc, instances, *args, **kwargs
+            context, error, instances, *rest, **kwargs
         )
         done.update(failed)
 
     # Reschedules
 
-    def build_instances(
-        self,
-        context: RequestContext,
-        instances: Sequence[objects.Instance],
-        image: object,
-        filter_properties: dict[str, Any],
-        *args: Any,
-        request_spec: objects.RequestSpec | None = None,
-        host_lists: operation.HostLists | None = None,
-        **kwargs: Any,
-    ) -> None:
+    def build_instances(self, context: RequestContext, **message: Any) -> None:
         """Drop a repeated message, and claim an alternate only once."""
-        stock = functools.partial(
-            super().build_instances,
-            *(context, instances, image, filter_properties, *args),
-            request_spec=request_spec,
-            **kwargs,
-        )
-        networks = kwargs.get('requested_networks')
-        reschedules.Reschedule(
-            self, context, instances[0], request_spec, networks
-        ).run(stock, filter_properties, host_lists)
+        stock = super().build_instances
+        reschedules.Reschedule(self, context, message).run(stock)
 
     @property
     def report_client(self) -> object:
@@ -215,20 +157,14 @@ class ComputeTaskManager(manager.ComputeTaskManager):
         return operation.current().report_client or super().report_client
 
     def _cleanup_when_reschedule_fails(
-        self,
-        context: RequestContext,
-        instance: objects.Instance,
-        *args: Any,
-        **kwargs: Any,
+        self, *args: Any, **kwargs: Any
     ) -> None:
         """Also free the claim of a server that no host has taken."""
-        if servers.look_up_one_in_cell(
-            context, instance.uuid
-        ).awaits_first_host:
+        context, instance = args[:2]
+        server = servers.look_up_one_in_cell(context, instance.uuid)
+        if server.awaits_first_host:
             self.releaser.free_unbuilt(context, instance.uuid)
-        super()._cleanup_when_reschedule_fails(
-            context, instance, *args, **kwargs
-        )
+        super()._cleanup_when_reschedule_fails(*args, **kwargs)
 
     def _build_cold_migrate_task(
         self, *args: Any, **kwargs: Any
@@ -253,21 +189,16 @@ class ComputeTaskManager(manager.ComputeTaskManager):
     # Steps that builds and moves share
 
     def _schedule_instances(
-        self,
-        context: RequestContext,
-        request_spec: objects.RequestSpec,
-        instance_uuids: Sequence[str] | None = None,
-        return_alternates: bool = False,
+        self, *args: Any, **kwargs: Any
     ) -> operation.HostLists:
         """Record the chosen hosts, and let no error strand an evacuation.
 
         After an error that Nova does not expect, the migration would stay
         `accepted`, and the source host would then destroy the guest.
         """
+        _, request_spec, instance_uuids = args[:3]
         try:
-            host_lists = super()._schedule_instances(
-                context, request_spec, instance_uuids, return_alternates
-            )
+            host_lists = super()._schedule_instances(*args, **kwargs)
         except _NOVA_CLEANS_UP:
             raise
         except Exception as error:
@@ -279,21 +210,12 @@ class ComputeTaskManager(manager.ComputeTaskManager):
             if isinstance(error, outages.ERRORS):
                 reason = outages.MESSAGE
             raise exception.NoValidHost(reason=reason) from error
-        operation.current().after_scheduling(instance_uuids or (), host_lists)
+        operation.current().after_scheduling(instance_uuids, host_lists)
         return host_lists
 
-    def _set_vm_state_and_notify(
-        self,
-        context: RequestContext,
-        instance_uuid: str,
-        method: str,
-        updates: dict[str, str | None],
-        ex: Exception,
-        request_spec: object,
-    ) -> None:
+    def _set_vm_state_and_notify(self, *args: Any) -> None:
         """Name a database outage, where Nova shows only a class's name."""
-        if isinstance(ex, outages.ERRORS):
-            ex = exception.NovaException(outages.MESSAGE)
-        super()._set_vm_state_and_notify(
-            context, instance_uuid, method, updates, ex, request_spec
-        )
+        *leading, error, request_spec = args
+        if isinstance(error, outages.ERRORS):
+            error = exception.NovaException(outages.MESSAGE)
+        super()._set_vm_state_and_notify(*leading, error, request_spec)

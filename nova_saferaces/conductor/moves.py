@@ -58,7 +58,7 @@ class Move(operation.Operation):
         try:
             if releaser.is_on:
                 self._read_allocations()
-            with self.as_current():
+            with operation.running.set(self):
                 yield
         except Exception as error:
             self._error = error

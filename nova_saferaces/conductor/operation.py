@@ -6,10 +6,8 @@ we extend find it here.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-import contextlib
+from collections.abc import Callable, Sequence
 import dataclasses
-import threading
 from typing import Any, List, Protocol
 
 from nova import objects
@@ -17,13 +15,14 @@ from nova.compute import rpcapi
 from nova.context import RequestContext
 
 from nova_saferaces import conf
+from nova_saferaces import threads
 from nova_saferaces.claims import groups
 from nova_saferaces.conductor import failures
 
 #: For each server, the chosen host and then its alternates.
 HostLists = List[List['objects.Selection']]
 
-_this_thread = threading.local()
+running: threads.Current[Operation] = threads.Current()
 
 
 class TaskManager(Protocol):
@@ -45,14 +44,6 @@ class Operation:
     #: What Nova is to use in place of its placement client.
     report_client: object = dataclasses.field(default=None, init=False)
 
-    @contextlib.contextmanager
-    def as_current(self) -> Iterator[None]:
-        _this_thread.operation = self
-        try:
-            yield
-        finally:
-            _this_thread.operation = None
-
     def after_scheduling(
         self, instance_uuids: Sequence[str], host_lists: HostLists
     ) -> None:
@@ -63,8 +54,8 @@ class Operation:
 
 
 def current() -> Operation:
-    """Outside an operation, one that nobody reads."""
-    return getattr(_this_thread, 'operation', None) or Operation()
+    """Outside an operation it is a blank one, so callers need no test."""
+    return running.get() or Operation()
 
 
 def group_of(

@@ -29,32 +29,29 @@ class Reschedule(operation.Operation):
 
     tasks: operation.TaskManager
     context: RequestContext
-    instance: objects.Instance
-    spec: objects.RequestSpec | None
-    networks: object
+    #: The call's other arguments.
+    message: dict[str, Any]
     _group_rules: dict[str, str] | None = None
 
-    def run(
-        self,
-        stock: Callable[..., None],
-        properties: dict[str, Any],
-        host_lists: operation.HostLists | None,
-    ) -> None:
-        context, uuid = self.context, self.instance.uuid
+    def run(self, stock: Callable[..., None]) -> None:
+        context, message = self.context, self.message
+        uuid, spec = message['instances'][0].uuid, message.get('request_spec')
         try:
-            group = operation.group_of(self.tasks, self.spec)
+            group = operation.group_of(self.tasks, spec)
+            host_lists = message.get('host_lists')
             if host_lists and self.tasks.switches.idempotent_claims:
                 server = servers.look_up_one_in_cell(context, uuid)
-                if _has_moved_on(server, properties):
+                if _has_moved_on(server, message['filter_properties']):
                     LOG.warning('Dropping a repeated reschedule of %s', uuid)
                     return
-                host_lists = [_from_held(context, uuid, host_lists[0])]
+                selections = _from_held(context, uuid, host_lists[0])
+                message['host_lists'] = [selections]
                 self.report_client = alternates.ClaimingClient(
-                    self.spec, group, host_lists[0], has_no_host=True
+                    spec, group, selections, has_no_host=True
                 )
             self._group_rules = group.rules if group else None
-            with self.as_current():
-                stock(host_lists=host_lists)
+            with operation.running.set(self):
+                stock(context, **message)
         except Exception as error:
             if not self.may_have_reached_host:
                 fail = functools.partial(self._fail, error)
@@ -71,12 +68,13 @@ class Reschedule(operation.Operation):
 
     def _fail(self, error: Exception) -> None:
         """Fail a server that Nova would leave in BUILD for ever."""
-        context, instance = self.context, self.instance
-        if servers.look_up_one_in_cell(
-            context, instance.uuid
-        ).awaits_first_host:
+        context, instance = self.context, self.message['instances'][0]
+        spec = self.message.get('request_spec')
+        networks = self.message.get('requested_networks')
+        server = servers.look_up_one_in_cell(context, instance.uuid)
+        if server.awaits_first_host:
             fail = self.tasks._cleanup_when_reschedule_fails
-            args = (context, instance, error, self.spec, self.networks)
+            args = (context, instance, error, spec, networks)
             failures.while_handling(error, fail, *args)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import contextlib
 import threading
 import time
+from typing import Any
 
 import cachetools
 from nova import exception
@@ -75,18 +76,11 @@ class QueryClient(query.SchedulerQueryClient):
         context: RequestContext,
         spec_obj: objects.RequestSpec,
         instance_uuids: Sequence[str],
-        return_objects: bool = False,
-        return_alternates: bool = False,
+        **options: Any,
     ) -> operation.HostLists:
-        call = (
-            context,
-            spec_obj,
-            instance_uuids,
-            return_objects,
-            return_alternates,
-        )
+        call = (context, spec_obj, instance_uuids)
         if not instance_uuids or not schema.is_available():
-            return super().select_destinations(*call)
+            return super().select_destinations(*call, **options)
         request = None
         is_rebuild = utils.request_is_rebuild(spec_obj)
         if self._switches.release_claims and not is_rebuild:
@@ -96,11 +90,13 @@ class QueryClient(query.SchedulerQueryClient):
         sent = 0
         try:
             if not self._can_resend(context):
-                return super().select_destinations(*call)
+                return super().select_destinations(*call, **options)
             while True:
                 try:
                     sent += 1
-                    return self._protected.select_destinations(*call)
+                    return self._protected.select_destinations(
+                        *call, **options
+                    )
                 except _UNANSWERED as error:
                     if sent > CONF.saferaces.resend_attempts:
                         raise
@@ -142,12 +138,7 @@ class _SentRequest:
     def __init__(self, request: requests.Request) -> None:
         """Raises NoValidHost, after which every caller of Nova's cleans up."""
         self._request = request
-        self._facts = {}
-        for uuid in request.instance_uuids:
-            if request.is_move:
-                self._facts[uuid] = self._before_move(uuid)
-            else:
-                self._facts[uuid] = request.facts(servers.Server(uuid, True))
+        self._facts = {u: self._facts_of(u) for u in request.instance_uuids}
 
     def abandon(self) -> None:
         """Free what a scheduler has claimed for it, or may yet claim."""
@@ -161,7 +152,9 @@ class _SentRequest:
                 cause = error_messages.describe(error)
                 LOG.warning('Cannot yet free what was claimed: %s', cause)
 
-    def _before_move(self, instance_uuid: str) -> claim_journal.Facts:
+    def _facts_of(self, instance_uuid: str) -> claim_journal.Facts:
+        if not self._request.is_move:
+            return self._request.facts(servers.Server(instance_uuid, True))
         context = self._request.context
         try:
             server = servers.look_up_one(context, instance_uuid)

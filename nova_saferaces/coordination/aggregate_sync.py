@@ -8,6 +8,7 @@ finish a change that a crash or an outage cut short.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 import uuid
 
 from nova import exception
@@ -36,32 +37,37 @@ _RECHECK_FOR = 120
 # A change's id starts with one of these, unless release 0.2 wrote it.
 _JOINS, _LEAVES = '+', '-'
 
+_INSERT = MIRRORS.insert().values(created_at=engine.Now())
+_HAS_ID = MIRRORS.c.id == sa.bindparam('id')
+_DELETE = MIRRORS.delete().where(_HAS_ID)
 
-def record_change(aggregate_uuid: str, host: str, joins: bool = True) -> str:
-    """Record a change of membership before it is made, and return its id."""
+
+class Change(NamedTuple):
+    id: str
+    aggregate_uuid: str
+    host: str
+
+
+def record_change(
+    aggregate_uuid: str, host: str, joins: bool = True
+) -> Change:
+    """Record a change of membership before it is made."""
     change_id = (_JOINS if joins else _LEAVES) + uuid.uuid4().hex[1:]
+    change = Change(change_id, aggregate_uuid, host)
 
     def insert(conn: sa.engine.Connection) -> None:
-        conn.execute(MIRRORS.delete().where(MIRRORS.c.id == change_id))
-        conn.execute(
-            MIRRORS.insert().values(
-                id=change_id,
-                aggregate_uuid=aggregate_uuid,
-                host=host,
-                created_at=engine.Now(),
-            )
-        )
+        # The row exists if an earlier try committed but lost its reply.
+        conn.execute(_DELETE, {'id': change.id})
+        conn.execute(_INSERT, change._asdict())
 
     engine.write(insert)
-    return change_id
+    return change
 
 
-def forget_change(change_id: str) -> None:
+def forget_change(change: Change) -> None:
     cleanups.run(
-        f'forget aggregate change {change_id}',
-        lambda: engine.change(
-            MIRRORS.delete().where(MIRRORS.c.id == change_id)
-        ),
+        f'forget aggregate change {change.id}',
+        lambda: engine.change(_DELETE, id=change.id),
     )
 
 
@@ -72,12 +78,11 @@ def has_host(aggregate: objects.Aggregate, host: str) -> bool:
 
 def finish_change(
     context: RequestContext,
-    change_id: str,
-    aggregate_uuid: str,
-    host: str,
+    change: Change,
     node_names: Sequence[str] | None = None,
 ) -> None:
     """Finish a change that Nova made, or undo one that it did not make."""
+    change_id, aggregate_uuid, host = change
     is_member = _is_member(context, aggregate_uuid, host)
     if change_id.startswith(_JOINS) and not is_member:
         return
@@ -100,47 +105,39 @@ def copy_membership(
         node_names = _node_names(context, host)
     is_member = _is_member(context, aggregate_uuid, host)
     client = placement.Client()
+    write = (
+        client.aggregate_add_host
+        if is_member
+        else client.aggregate_remove_host
+    )
     for node_name in node_names:
         try:
-            if is_member:
-                client.aggregate_add_host(context, aggregate_uuid, node_name)
-            else:
-                client.aggregate_remove_host(
-                    context, aggregate_uuid, node_name
-                )
+            write(context, aggregate_uuid, node_name)
         except exception.ResourceProviderNotFound:
             LOG.warning('Node %s has no resource provider', node_name)
 
 
 def finish_interrupted(context: RequestContext) -> None:
     age = (engine.Now() - MIRRORS.c.created_at).label('age')
-    for change in engine.rows(sa.select(MIRRORS, age)):
+    for row in engine.rows(sa.select(MIRRORS, age)):
+        change = Change(row.id, row.aggregate_uuid, row.host)
         try:
-            _finish(context, change)
+            _finish(context, change, row.age)
         except (exception.NovaException, errors.CellDown) as error:
             LOG.warning(
                 'Cannot sync the aggregates of host %s: %r', change.host, error
             )
 
 
-def _finish(context: RequestContext, change: sa.Row) -> None:
+def _finish(context: RequestContext, change: Change, age: int) -> None:
     # Before the lease, so that a cell that is down holds up nobody else.
     node_names = _node_names(context, change.host)
     with leases.hold(LEASE, wait=1) as lease:
-        still_pending = sa.select(MIRRORS.c.id).where(
-            MIRRORS.c.id == change.id
-        )
-        if engine.rows(still_pending):
-            finish_change(
-                context,
-                change.id,
-                change.aggregate_uuid,
-                change.host,
-                node_names,
-            )
+        if engine.rows(sa.select(MIRRORS.c.id).where(_HAS_ID), id=change.id):
+            finish_change(context, change, node_names)
             lease.check()
-            if change.age > engine.milliseconds(_RECHECK_FOR):
-                forget_change(change.id)
+            if age > engine.milliseconds(_RECHECK_FOR):
+                forget_change(change)
 
 
 def _is_member(

@@ -158,7 +158,7 @@ def add(entries: Sequence[Entry], held: Sequence[leases.Lease] = ()) -> None:
 def set_state(
     entries: Iterable[Entry], state: str, held: Sequence[leases.Lease] = ()
 ) -> None:
-    """Provided that the leases are still ours."""
+    """Change the entries' state, provided that the leases are still ours."""
     # In one order, so that two callers cannot deadlock.
     matches = _matches(sorted(entries, key=lambda entry: entry.id))
 
@@ -228,7 +228,7 @@ def _select(*conditions: sa.ColumnElement) -> list[Entry]:
 
 
 def _entries(query: sa.Select, **values: object) -> list[Entry]:
-    """Oldest first. To sort them, MariaDB would make a table on disk."""
+    """Oldest first. Sorted here, as MariaDB would use a table on disk."""
     rows = sorted(engine.rows(query, **values), key=operator.itemgetter(-1))
     return [
         Entry(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+import contextlib
+import os
 import threading
 from typing import Any, TypeVar
+import weakref
 
 from nova.db.api import api as api_db
 from oslo_config import cfg
@@ -12,15 +15,17 @@ from oslo_db.sqlalchemy import enginefacade
 import sqlalchemy as sa
 from sqlalchemy.ext import compiler
 
+from nova_saferaces import threads
 from nova_saferaces.db import outages
-from nova_saferaces.db import pool_limit
 
 T = TypeVar('T')
 
 # Within SQLite's oldest limit on bound parameters.
 _CHUNK = 900
+# After so many seconds a caller goes ahead, so that slow ones block nobody.
+_SLOT_WAIT = 0.25
 
-_together = threading.local()
+_shared: threads.Current[sa.Connection] = threads.Current()
 
 
 @enginefacade.transaction_context_provider
@@ -34,7 +39,7 @@ def is_configured() -> bool:
 
 
 def read(work: Callable[[sa.engine.Connection], T]) -> T:
-    conn = getattr(_together, 'conn', None)
+    conn = _shared.get()
     return work(conn) if conn else _read(work)
 
 
@@ -45,11 +50,8 @@ def read_together(reads: Callable[[], T]) -> T:
     """
 
     def work(conn: sa.engine.Connection) -> T:
-        _together.conn = conn
-        try:
+        with _shared.set(conn):
             return reads()
-        finally:
-            _together.conn = None
 
     return _read(work)
 
@@ -57,7 +59,7 @@ def read_together(reads: Callable[[], T]) -> T:
 def _read(work: Callable[[sa.engine.Connection], T]) -> T:
     def attempt() -> T:
         database = api_db.get_engine()
-        with pool_limit.slot(database.pool), database.connect() as conn:
+        with _slot(database.pool), database.connect() as conn:
             return work(conn)
 
     return outages.ride_out(attempt)
@@ -68,10 +70,46 @@ def write(work: Callable[[sa.engine.Connection], T]) -> T:
 
     def attempt() -> T:
         transaction = api_db.context_manager.writer.connection.using(_Scope())
-        with pool_limit.slot(api_db.get_engine().pool), transaction as conn:
+        with _slot(api_db.get_engine().pool), transaction as conn:
             return work(conn)
 
     return outages.ride_out(attempt, 'write')
+
+
+class _Slots:
+    def __init__(self, count: int) -> None:
+        self.pid = os.getpid()
+        self.free = threading.Semaphore(count)
+        #: Whether a wait has run out since a slot was last given up.
+        self.are_stuck = False
+
+
+_slots: MutableMapping[sa.pool.Pool, _Slots] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def _slot(pool: sa.pool.Pool) -> Iterator[None]:
+    """Wait briefly until one of the pool's open connections is free.
+
+    The pool closes any others after one transaction, and opening one, with its
+    TLS set-up, costs as much as dozens of statements.
+    """
+    if not isinstance(pool, sa.pool.QueuePool) or not pool.size():
+        yield
+        return
+    slots = _slots.get(pool)
+    # The threads that had slots at a fork are gone.
+    if slots is None or slots.pid != os.getpid():
+        slots = _slots[pool] = _Slots(pool.size())
+    if not slots.free.acquire(timeout=0 if slots.are_stuck else _SLOT_WAIT):
+        slots.are_stuck = True
+        yield
+        return
+    try:
+        yield
+    finally:
+        slots.are_stuck = False
+        slots.free.release()
 
 
 def rows(query: sa.Select, **values: object) -> list[sa.Row]:

@@ -24,6 +24,7 @@ import sqlalchemy as sa
 
 from nova_saferaces import errors
 from nova_saferaces import metrics
+from nova_saferaces import threads
 from nova_saferaces.db import cleanups
 from nova_saferaces.db import engine
 from nova_saferaces.db import outages
@@ -133,12 +134,7 @@ def hold(
         metrics.lease_waited(name, time.monotonic() - began)
     done = threading.Event()
     try:
-        threading.Thread(
-            target=_keep_renewing,
-            args=(lease, done),
-            name='lease',
-            daemon=True,
-        ).start()
+        threads.start(lambda: _keep_renewing(lease, done))
         yield lease
     finally:
         done.set()
@@ -164,12 +160,6 @@ def survivors(prefix: str) -> list[str | None]:
         for name, note, has_expired in engine.rows(query)
         if not (has_expired and revoke_if_expired(name))
     ]
-
-
-def held_for(name: str) -> float | None:
-    """Seconds since its holder took the lease; None if it is free."""
-    rows = engine.rows(_HELD_FOR, our_name=name)
-    return rows[0][0] / 1000 if rows else None
 
 
 def revoke_if_expired(name: str) -> bool:
@@ -223,15 +213,16 @@ def _acquire(lease: Lease, deadline: float, is_optional: bool) -> None:
 def _poll(lease: Lease, deadline: float, queue: _Queue) -> None:
     delay = _FIRST_POLL
     while not lease.try_acquire():
-        held: float | None = 0
-        while held is not None:
+        is_held = True
+        while is_held:
             remaining = deadline - time.monotonic()
             if remaining <= 0:
                 raise errors.LeaseTimeout(lease.name)
             time.sleep(min(remaining, delay * random.uniform(0.5, 1)))
             delay = min(delay * 1.3, _SLOWEST_POLL)
-            held = held_for(lease.name)
-            queue.is_stalled = (held or 0) > _STALL
+            ages = engine.rows(_HELD_FOR, our_name=lease.name)
+            is_held = bool(ages)
+            queue.is_stalled = is_held and ages[0][0] / 1000 > _STALL
     queue.is_stalled = False
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 import contextlib
-import threading
 import time
 from typing import TypeVar
 
@@ -12,6 +11,8 @@ from oslo_config import cfg
 from oslo_db import exception as db_exc
 import sqlalchemy as sa
 import tenacity
+
+from nova_saferaces import threads
 
 CONF = cfg.CONF
 
@@ -44,7 +45,7 @@ _SHORT_WAIT = 10
 _PAUSE = tenacity.wait_random_exponential(multiplier=0.02, max=2)
 
 _is_patient = False
-_this_thread = threading.local()
+_skips_wait: threads.Current[bool] = threads.Current()
 # When this process's reads and its writes first and last failed.
 _failing: dict[str, tuple[float, float]] = {}
 
@@ -55,15 +56,9 @@ def be_patient() -> None:
     _is_patient = True
 
 
-@contextlib.contextmanager
-def not_waiting() -> Iterator[None]:
-    """For work that can be done later, or done without."""
-    before = getattr(_this_thread, 'skips_wait', False)
-    _this_thread.skips_wait = True
-    try:
-        yield
-    finally:
-        _this_thread.skips_wait = before
+def not_waiting() -> contextlib.AbstractContextManager[None]:
+    """Do not wait out an outage: for work that can be put off or skipped."""
+    return _skips_wait.set(True)
 
 
 def ride_out(work: Callable[[], T], kind: str = 'read') -> T:
@@ -111,7 +106,7 @@ def _has_lasted(state: tenacity.RetryCallState, kind: str) -> bool:
 
 
 def _longest_wait() -> float:
-    if getattr(_this_thread, 'skips_wait', False):
+    if _skips_wait.get():
         return 0
     wait: float = CONF.saferaces.database_wait
     return wait if _is_patient else min(wait, _SHORT_WAIT)

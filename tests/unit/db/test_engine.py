@@ -8,7 +8,7 @@ import fixtures
 import sqlalchemy as sa
 import testtools
 
-from nova_saferaces.db import pool_limit
+from nova_saferaces.db import engine
 
 
 class Slots(testtools.TestCase):
@@ -22,20 +22,20 @@ class Slots(testtools.TestCase):
         return sqlite3.connect(':memory:')
 
     def wait_for(self, seconds):
-        self.useFixture(fixtures.MockPatchObject(pool_limit, '_WAIT', seconds))
+        self.useFixture(
+            fixtures.MockPatchObject(engine, '_SLOT_WAIT', seconds)
+        )
 
     @contextlib.contextmanager
     def connection(self):
-        with pool_limit.slot(self.pool), contextlib.closing(
-            self.pool.connect()
-        ):
+        with engine._slot(self.pool), contextlib.closing(self.pool.connect()):
             yield
 
     def test_one_too_many_waits_for_a_connection_that_is_open(self):
         self.wait_for(60)
         with contextlib.ExitStack() as earlier, self.connection():
             earlier.enter_context(self.connection())
-            slots = pool_limit._slots[self.pool].free
+            slots = engine._slots[self.pool].free
             acquire = slots.acquire
 
             def end_one_meanwhile(timeout):
@@ -57,7 +57,7 @@ class Slots(testtools.TestCase):
         waits = []
         with contextlib.ExitStack() as stuck, self.connection():
             stuck.enter_context(self.connection())
-            slots = pool_limit._slots[self.pool].free
+            slots = engine._slots[self.pool].free
             acquire = slots.acquire
             slots.acquire = lambda timeout: (
                 waits.append(timeout) or acquire(timeout=timeout)
@@ -73,7 +73,7 @@ class Slots(testtools.TestCase):
         with testtools.ExpectedException(KeyError):
             with self.connection(), self.connection(), self.connection():
                 raise KeyError
-        slots = pool_limit._slots[self.pool].free
+        slots = engine._slots[self.pool].free
         taken = [slots.acquire(blocking=False) for _ in range(3)]
         self.assertEqual([True, True, False], taken)
 
@@ -81,6 +81,6 @@ class Slots(testtools.TestCase):
         with self.connection(), self.connection():
             child = os.getpid() + 1
             with fixtures.MockPatchObject(os, 'getpid', lambda: child):
-                with pool_limit.slot(self.pool):
-                    slots = pool_limit._slots[self.pool].free
+                with engine._slot(self.pool):
+                    slots = engine._slots[self.pool].free
                     self.assertTrue(slots.acquire(blocking=False))
