@@ -40,7 +40,7 @@ _RECOUNT_TERM = 5
 # Seconds for which a refusal waits in case a request under way is undone.
 _REFUSAL_WAIT = 2
 
-# Where a limit was found lately. A stale entry only costs a reservation.
+# Scopes lately found to have a limit. A stale entry only costs a reservation.
 _limited: cachetools.TTLCache[str, bool] = cachetools.TTLCache(10000, ttl=60)
 _limited_lock = threading.Lock()
 
@@ -161,7 +161,7 @@ def forget_limits() -> None:
 
 
 def _has_limit(check: Check) -> bool:
-    """Where no limit applies, this call is all the checking that is done."""
+    """Nova lets an impossible amount pass only if the quota is unlimited."""
     try:
         check.ask(BEYOND_ANY_LIMIT)
     except exception.OverQuota:

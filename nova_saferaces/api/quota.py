@@ -140,7 +140,7 @@ def check_deltas(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Legacy quota."""
+    """Legacy quota. `stock` is Nova's `Quotas.check_deltas`."""
 
     def ask(amount: int | None = None) -> None:
         asked = dict.fromkeys(deltas, amount) if amount else deltas

@@ -1,4 +1,4 @@
-"""Claims that their compute hosts have not yet taken up."""
+"""Claims that their compute hosts have not yet reported."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class InFlight:
         self._horizon = max(self._horizon, oldest - _COMMIT_LAG)
 
     def is_quiet(self) -> bool:
-        """Whether nothing was in flight a moment ago."""
+        """Whether the journal was only just read, with nothing in flight."""
         return not self.entries and time.monotonic() - self._made_at < _MOMENT
 
     def refresh(self) -> list[claim_journal.Entry]:

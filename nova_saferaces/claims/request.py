@@ -1,4 +1,4 @@
-"""One call of select_destinations, named alike by caller and scheduler."""
+"""One call of select_destinations, with a key that both its ends derive."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ class Request:
         self.is_forced = bool(
             field(spec, 'force_hosts') or field(spec, 'force_nodes')
         )
-        #: What is asked for. A live migration asks again, in the same API
-        #: request, with one more host to ignore.
+        #: Tells apart the calls of one API request: a live migration asks
+        #: again with one more host to ignore. Not the fast path's "shape".
         self.shape = _digest(
             self.is_move,
             self.ignore_hosts,

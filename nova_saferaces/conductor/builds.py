@@ -128,7 +128,7 @@ class FirstBuild(operation.Operation):
         build_request: objects.BuildRequest,
         spec: objects.RequestSpec,
     ) -> None:
-        """Nova may have stopped anywhere, also half way through a burial."""
+        """Nova may have stopped anywhere, even inside `_bury_in_cell0`."""
         context, uuid = self.context, spec.instance_uuid
         server = servers.look_up_mappings([uuid])[uuid]
         host = self._hosts.get(uuid)
@@ -182,7 +182,7 @@ def _is_repeat(lease: leases.Lease, instance_uuids: Sequence[str]) -> bool:
 
 
 def _ensure_retry(properties: dict[str, Any], host: str, node: str) -> None:
-    """Count the first attempt, unless Nova has or there is no second."""
+    """Add `retry` if Nova left it out of a build that may be rescheduled."""
     is_forced = any(
         len(properties.get(key) or ()) == 1
         for key in ('force_hosts', 'force_nodes')

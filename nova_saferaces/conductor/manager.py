@@ -202,7 +202,7 @@ class ComputeTaskManager(manager.ComputeTaskManager):
         except _NOVA_CLEANS_UP:
             raise
         except Exception as error:
-            # Of the callers here, only an evacuation ignores a host.
+            # Of Nova's callers, only an evacuation sets `ignore_hosts`.
             if not requests.field(request_spec, 'ignore_hosts'):
                 raise
             LOG.exception('Scheduling an evacuation failed')

@@ -109,7 +109,7 @@ class QueryClient(query.SchedulerQueryClient):
             raise
 
     def _can_resend(self, context: RequestContext) -> bool:
-        """Whether a scheduler that only claims once is there to ask."""
+        """Whether a protected scheduler, safe to ask twice, is running."""
         if not self._switches.resend_requests:
             return False
         with self._ping_lock:  # The requests of a burst share one ping.
@@ -143,7 +143,7 @@ class _SentRequest:
     def abandon(self) -> None:
         """Free what a scheduler has claimed for it, or may yet claim."""
         failures.record_for_sweep(self._facts)
-        # A build is freed once it is buried.
+        # A build is freed later, when Nova buries it in cell0.
         if self._request.is_move:
             try:
                 with outages.not_waiting():

@@ -24,9 +24,9 @@ from nova_saferaces.db.tables import LEASES
 #: About to be written to placement, or written with an unknown outcome.
 #: No caller has been told.
 PENDING = 'pending'
-#: Written and checked; the compute host has not taken it up.
+#: Written and checked; the compute host has not reported it.
 CLAIMED = 'claimed'
-#: Taken up, or over. Kept to answer duplicates.
+#: Reported, or over. Kept to answer duplicates.
 SETTLED = 'settled'
 #: Nobody waits for the request any more; whatever it claims is to be freed.
 ABANDONED = 'abandoned'

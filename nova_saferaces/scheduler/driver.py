@@ -71,7 +71,7 @@ class Driver:
         )
         scheduling = self._observer.begin(request, alternates)
         with metrics.phase('total'), _as_no_valid_host(request):
-            selections = self._attempt_until_done(scheduling)
+            selections = self._with_request_lease(scheduling)
         self._notify_start(scheduling, spec)
         self.manager._notify(context, scheduling.notified_spec, 'end')
         return selections
@@ -102,17 +102,17 @@ class Driver:
                 metrics.count(metrics.DUPLICATE_ABSORBED)
         return answer.selections(scheduling, servers, self.host_manager)
 
-    def _attempt_until_done(self, scheduling: Scheduling) -> answer.Selections:
+    def _with_request_lease(self, scheduling: Scheduling) -> answer.Selections:
         """The request's lease keeps its duplicates out meanwhile."""
         while True:
             try:
                 with leases.hold(scheduling.request.lease_name) as lease:
                     with _all_or_nothing(scheduling):
-                        return self._attempt_under(lease, scheduling)
+                        return self._attempt_until_done(lease, scheduling)
             except errors.LeaseLost as why:
                 scheduling.start_over(why)
 
-    def _attempt_under(
+    def _attempt_until_done(
         self, lease: leases.Lease, scheduling: Scheduling
     ) -> answer.Selections:
         while True:

@@ -24,7 +24,7 @@ from nova_saferaces.scheduler.scheduling import Scheduling
 
 class CandidateSource(Protocol):
     def expect(self, scheduling: Scheduling) -> None:
-        """Told as soon as a request arrives."""
+        """Called as a request arrives. Only the fast path acts on it."""
 
     def search(
         self,

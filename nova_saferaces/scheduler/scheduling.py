@@ -70,7 +70,7 @@ class Scheduling:
     restarts: int = 0
     #: The request's lease, then its group's.
     held_leases: list[leases.Lease] = dataclasses.field(default_factory=list)
-    #: The spec for Nova's closing notification; None before the opening one.
+    #: The spec for Nova's `end` notification. None until `start` is sent.
     notified_spec: objects.RequestSpec | None = None
     #: Whether to ask placement about servers that the journal does not know.
     reads_all_allocations: bool = False

@@ -50,7 +50,7 @@ class Turns:
         with contextlib.ExitStack() as stack:
             # Choosing is CPU-bound, so a worker loses nothing by this.
             if server_count <= _MOST_SERVERS:
-                # Any longer, and the heartbeats read would look like deaths.
+                # Any longer, and the hosts already read would seem to be down.
                 wait = max(
                     1, (CONF.service_down_time - CONF.report_interval) / 2
                 )

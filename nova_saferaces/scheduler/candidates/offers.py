@@ -21,7 +21,7 @@ from nova_saferaces.cloud import placement
 
 CONF = cfg.CONF
 
-_QUERY_PATIENCE = 4
+_TIMEOUT_FACTOR = 4
 
 
 class AllocationRequest(TypedDict):
@@ -91,7 +91,7 @@ class Candidates:
         #: The limit that cut the answer short, if one did.
         self.cut_at: int | None = None
         self._count = 0
-        client = placement.Client(_QUERY_PATIENCE)
+        client = placement.Client(_TIMEOUT_FACTOR)
         for query in queries:
             # A host that can give PCPU is never claimed as VCPU instead.
             served = set(self.by_provider)

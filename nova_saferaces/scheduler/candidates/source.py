@@ -58,14 +58,14 @@ class CandidateSource:
 
 @dataclasses.dataclass
 class Search:
-    """One attempt's question to placement. Here it is answered already."""
+    """An attempt's query. Only the fast path answers late or from a cache."""
 
     #: Other requests' claims, if they are read.
     in_flight: InFlight | None
-    #: Hosts that are read after this time show all other claims.
+    #: Hosts read after this time show every claim that is not in flight.
     checked_at: float
     _wait: Callable[[], offers.Candidates]
-    #: Whether the answer rests on what was learnt before the request began.
+    #: Whether the answer is cached, and so may lack a host that now fits.
     may_overlook: bool = False
 
     def likely_providers(self) -> Collection[str]:

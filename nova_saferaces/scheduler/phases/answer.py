@@ -35,7 +35,7 @@ def selections(
         else:
             request = scheduling.request
             found.append([_of_stock_claim(request, server, host_manager)])
-    # The consumers' generations have moved on, so those can no longer land.
+    # Placement would now refuse the unseen writes, by consumer generation.
     claim_journal.remove(e for each in servers.values() for e in each.unseen)
     return found
 

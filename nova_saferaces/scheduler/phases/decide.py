@@ -33,7 +33,7 @@ from nova_saferaces.scheduler.scheduling import Servers
 from nova_saferaces.scheduler.snapshot import News
 from nova_saferaces.scheduler.snapshot import Snapshot
 
-# After this many rounds and seconds, placement arbitrates.
+# After both this many rounds and seconds, a request stops giving way.
 _GIVE_WAY_ROUNDS = 3
 _GIVE_WAY_SECONDS = 5
 
@@ -58,7 +58,7 @@ class Decider:
     ) -> list[Entry]:
         try:
             if snapshot.in_flight:
-                decision = self._outlast_rivals(scheduling, unplaced, snapshot)
+                decision = self._choose_in_turn(scheduling, unplaced, snapshot)
             else:
                 decision = self._choose(scheduling, unplaced, snapshot)
                 claim_journal.add(decision.entries, scheduling.held_leases)
@@ -72,7 +72,7 @@ class Decider:
             raise errors.StartOver('reused candidates are out of date')
         return decision.entries
 
-    def _outlast_rivals(
+    def _choose_in_turn(
         self, scheduling: Scheduling, unplaced: Servers, snapshot: Snapshot
     ) -> _Decision:
         """Choose until no other request has made a clashing choice."""
@@ -81,7 +81,7 @@ class Decider:
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
             rounds_left, in_flight = _GIVE_WAY_ROUNDS, snapshot.in_flight
             while True:
-                # This look only saves a round. The one after the write counts.
+                # Only saves a round; safety rests on the read after the write.
                 if not (is_alone and in_flight and in_flight.is_quiet()):
                     snapshot.catch_up()
                 decision = self._choose(scheduling, unplaced, snapshot)

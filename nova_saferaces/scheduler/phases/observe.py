@@ -73,7 +73,7 @@ class Observer:
             usable=usable,
             in_flight=in_flight,
             counts_claims=self._counts_claims,
-            # The I/O of builds in flight may steer a request, not refuse it.
+            # Builds in flight add to num_io_ops, unless that left no host.
             counts_io_ops=not scheduling.times_blocked,
             members=members,
             placing=unplaced.keys(),
