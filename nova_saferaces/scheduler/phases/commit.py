@@ -22,7 +22,7 @@ from nova_saferaces.scheduler.scheduling import Servers
 # retry gets through only for a single provider.
 _BATCH = 5
 # Placement spends about 10 ms on each server, in one of its workers.
-_WRITES_AT_ONCE = 2
+_WRITES_AT_ONCE = 3
 
 _Batch = List[claim_journal.Entry]
 
