@@ -192,8 +192,8 @@ SETTINGS = [
         'claim_attempts',
         default=30,
         min=1,
-        help='How many times the scheduler tries a request, with fresh data '
-        'each time, while it conflicts with other requests.',
+        help='How many times the scheduler starts a request over, with fresh '
+        'data, while it conflicts with other requests.',
     ),
     cfg.IntOpt(
         'max_search_results',

@@ -97,7 +97,7 @@ class Servers(Check):
     `count` is 0 if Nova's check leaves out the request itself.
     """
 
-    server: pending.RequestedServer
+    server: pending.PlannedServer
 
     @functools.cached_property
     def size(self) -> pending.Size:

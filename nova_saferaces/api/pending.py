@@ -85,7 +85,7 @@ class Size:
 
 
 @dataclasses.dataclass(frozen=True)
-class RequestedServer:
+class PlannedServer:
     """What each of a request's servers is to become."""
 
     context: RequestContext
@@ -223,7 +223,7 @@ _STATES = sa.select(
 )
 
 
-def record_change(server: RequestedServer, size: Size) -> None:
+def record_change(server: PlannedServer, size: Size) -> None:
     """Nova has accepted the request by now, so this must not fail it."""
     name = _change_prefix(server.project_id) + server.context.request_id
     try:

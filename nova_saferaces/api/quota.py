@@ -36,7 +36,7 @@ _MEMBERS_OF = sa.select(_MEMBERS.c.instance_uuid).where(
 @dataclasses.dataclass
 class _Request:
     held: contextlib.ExitStack
-    server: pending.RequestedServer | None = None
+    server: pending.PlannedServer | None = None
     #: The most rows that it adds to any table.
     count: int = 1
     #: The checks that it has passed. Nova repeats some.
@@ -77,7 +77,7 @@ _current: threads.Current[_Request] = threads.Current()
 
 @contextlib.contextmanager
 def _request(
-    server: pending.RequestedServer | None = None, count: int = 1
+    server: pending.PlannedServer | None = None, count: int = 1
 ) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         with _current.set(_Request(held, server, count)):
@@ -98,7 +98,7 @@ class API(compute_api.API):
         context, flavor, _, max_count, _, image, _, disks = args[:8]
         root = disks and disks.root_bdm()
         is_bfv = bool(root and root.is_volume)
-        server = pending.RequestedServer(context, flavor, is_bfv, image)
+        server = pending.PlannedServer(context, flavor, is_bfv, image)
         with _request(server, max_count):
             return super()._provision_instances(*args, **kwargs)
 
@@ -128,7 +128,7 @@ def _will_become(
     is_bfv: bool,
 ) -> None:
     if request := _current.get():
-        request.server = pending.RequestedServer(
+        request.server = pending.PlannedServer(
             context, flavor, is_bfv, instance=instance
         )
 
@@ -209,7 +209,7 @@ def enforce_servers(
 
 
 def _most_that_fit(
-    server: pending.RequestedServer,
+    server: pending.PlannedServer,
     ask: Callable[[int, int], int],
     least: int,
     most: int,

@@ -32,7 +32,7 @@ _just_settled: MutableMapping[tuple[str, str], bool] = cachetools.TTLCache(
 class InFlight:
     """One request's view of the claims of all others.
 
-    Make it before reading candidates, and `sort_out` before reading hosts: a
+    Make it before reading candidates, and `drop_finished` before reading hosts: a
     claim that lands in between is then counted twice for a moment, and never
     missed. Until then it has only `recent` and `accounted`.
     """
@@ -67,7 +67,7 @@ class InFlight:
         twin._context = context
         return twin
 
-    def sort_out(self, tidy: bool = True) -> list[claim_journal.Entry]:
+    def drop_finished(self, tidy: bool = True) -> list[claim_journal.Entry]:
         """Find the entries still in flight, and keep them in `entries`."""
         self.entries = retire_finished(
             self._context, self.recent, tidy, self._cells

@@ -146,7 +146,7 @@ class _Claim:
         with groups.lease(group):
             in_flight = inflight.InFlight(context)
             members = groups.Members(
-                context, group, [instance_uuid], in_flight.sort_out()
+                context, group, [instance_uuid], in_flight.drop_finished()
             )
             host = self.selection.service_host
             if not (members.allows(host, instance_uuid) and self.write()):

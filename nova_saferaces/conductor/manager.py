@@ -46,7 +46,7 @@ _NOVA_CLEANS_UP = (
 )
 
 
-class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
+class ConductorManager(sweep.PeriodicTasksMixin, manager.ConductorManager):
     compute_task_mgr: manager.ComputeTaskManager
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +60,7 @@ class ConductorManager(sweep.TicksQuietly, manager.ConductorManager):
         super().pre_start_hook(*args, **kwargs)
         service_registry.answer_pings(self)
         metrics.start('conductor')
-        outages.be_patient()
+        outages.wait_in_full()
 
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
     def _sweep(self, context: RequestContext) -> None:

@@ -50,7 +50,7 @@ _skips_wait: threads.Current[bool] = threads.Current()
 _failing: dict[str, tuple[float, float]] = {}
 
 
-def be_patient() -> None:
+def wait_in_full() -> None:
     """Wait the whole `database_wait`: this service has no user waiting."""
     global _is_patient
     _is_patient = True

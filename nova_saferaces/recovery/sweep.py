@@ -96,7 +96,7 @@ class Sweeper:
         leases.purge(_HOUR)
 
 
-class TicksQuietly:
+class PeriodicTasksMixin:
     """A mixin for a manager whose periodic tasks may run while it stops.
 
     Nova then returns no interval, which oslo.service logs with a traceback.

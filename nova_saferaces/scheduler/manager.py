@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 CONF = cfg.CONF
 
 
-class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
+class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
     def __init__(
         self,
         driver_class: type,
@@ -113,7 +113,7 @@ class SchedulerManager(sweep.TicksQuietly, manager.SchedulerManager):
         self.host_manager.start()
         service_registry.answer_pings(self)
         metrics.start('scheduler')
-        outages.be_patient()
+        outages.wait_in_full()
 
     def post_start_hook(self) -> None:
         super().post_start_hook()

@@ -42,7 +42,7 @@ class CandidateSource:
         )
         candidates = offers.Candidates(context, queries, accounted)
         if in_flight:
-            in_flight.sort_out(tidy=not scheduling.is_dry_run)
+            in_flight.drop_finished(tidy=not scheduling.is_dry_run)
         return Search(in_flight, time.monotonic(), lambda: candidates)
 
     def _cells_to_ask(

@@ -74,9 +74,9 @@ class CandidateSource(source.CandidateSource):
                 and self._is_burst(scheduling, likely)
             ):
                 self._arrivals.await_lull()
-                accounted |= journal.unsorted.accounted_by_now()
+                accounted |= journal.as_read.accounted_by_now()
             elif journal:
-                accounted |= journal.unsorted.accounted
+                accounted |= journal.as_read.accounted
             candidates = offers.Candidates(context, queries, accounted)
             self._past.note(queries, candidates.summaries)
             return candidates
@@ -121,22 +121,22 @@ class CandidateSource(source.CandidateSource):
 class _JournalRead:
     """One look at the claims in flight, which a burst's requests can share."""
 
-    def __init__(self, unsorted: InFlight) -> None:
-        self.unsorted = unsorted
-        self._sorting = threads.SingleFlight[tuple]()
+    def __init__(self, as_read: InFlight) -> None:
+        self.as_read = as_read
+        self._dropping = threads.SingleFlight[tuple]()
 
-    def sorted_out(
+    def without_finished(
         self, context: RequestContext, tidy: bool
     ) -> tuple[InFlight, float]:
-        """The caller's own copy, and the time at which it was sorted out."""
+        """The caller's own copy, and the time at which it was checked."""
 
-        def sort_out() -> tuple[InFlight, float]:
-            in_flight = self.unsorted.copy_for(context)
-            in_flight.sort_out(tidy)
+        def drop_finished() -> tuple[InFlight, float]:
+            in_flight = self.as_read.copy_for(context)
+            in_flight.drop_finished(tidy)
             return in_flight, time.monotonic()
 
-        in_flight, sorted_at = self._sorting.share(sort_out, -math.inf)
-        return in_flight.copy_for(context), sorted_at
+        in_flight, checked_at = self._dropping.share(drop_finished, -math.inf)
+        return in_flight.copy_for(context), checked_at
 
 
 class _Search(source.Search):
@@ -154,7 +154,7 @@ class _Search(source.Search):
         )
         super().__init__(None, time.monotonic(), answer.result)
         if journal:  # While placement works.
-            self.in_flight, self.checked_at = journal.sorted_out(
+            self.in_flight, self.checked_at = journal.without_finished(
                 scheduling.request.context, tidy=not scheduling.is_dry_run
             )
 

@@ -165,7 +165,7 @@ class Sharing(synthetic.Cloud):
             self.update_node('a', free_ram_mb=4000)
             return real(*args)
 
-        self.wrap(inflight.InFlight, 'sort_out', land)
+        self.wrap(inflight.InFlight, 'drop_finished', land)
 
         self.assertEqual(['b', 'c', 'a'], self.offered())
 
@@ -180,7 +180,7 @@ class Sharing(synthetic.Cloud):
         self.useFixture(fixtures.MockPatchObject(source, '_FRESH_FOR', 60))
         self.useFixture(fixtures.MockPatchObject(threads, '_SHARING_WAIT', 60))
         self.wrap(observe.Observer, 'observe', self.meeting(2).before)
-        self.wrap(inflight.InFlight, 'sort_out', count)
+        self.wrap(inflight.InFlight, 'drop_finished', count)
         interleave.at_once(
             *(
                 functools.partial(self.select, self.spec(), [server])
