@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
+from concurrent import futures
 import functools
 import itertools
+import math
 from typing import List
 
 from nova_saferaces import errors
@@ -37,8 +40,7 @@ def claim(
     Raises StartOver unless all landed. If a write's outcome is unknown, its
     entries stay pending.
     """
-    by_node = sorted(entries, key=lambda entry: str(entry.facts.node_uuid))
-    batches = [by_node[n : n + _BATCH] for n in range(0, len(entries), _BATCH)]
+    batches = _in_batches(entries)
     unwritten: list[claim_journal.Entry] = []
     refusal: BaseException | None = None
     failure: BaseException | None = None
@@ -70,26 +72,53 @@ def claim(
         raise error
 
 
+def _in_batches(entries: Sequence[claim_journal.Entry]) -> list[_Batch]:
+    """The UUIDs of the first batch separate ranges that can go at once."""
+    ordered = sorted(entries, key=lambda entry: entry.instance_uuid)
+    others = max(0, len(ordered) - _BATCH)
+    size = _BATCH * math.ceil(others / _BATCH / _WRITES_AT_ONCE) or 1
+    start = _BATCH - math.ceil(others / size)
+    batches = [ordered[:start]]
+    for index in range(start, len(ordered), size + 1):
+        separator, *part = ordered[index : index + size + 1]
+        batches[0].append(separator)
+        part.sort(key=lambda entry: str(entry.facts.node_uuid))
+        batches += [part[n : n + _BATCH] for n in range(0, len(part), _BATCH)]
+    return batches
+
+
 def _write_next(
     scheduling: Scheduling, servers: Servers, batches: list[_Batch]
 ) -> list[tuple[_Batch, BaseException | None]]:
     """Take batches off the list and write them at once. Waits for them all."""
-    taken = [batches.pop(0)]
-    # The first goes alone: it shows whether a duplicate has claimed already.
-    for share in range(_WRITES_AT_ONCE - 1, 0, -1):
-        # Far apart in the list, since writes that share a provider conflict.
-        index = len(batches) * share // _WRITES_AT_ONCE
-        if scheduling.unconfirmed and batches:
-            if _providers(batches[index]).isdisjoint(_providers(*taken)):
-                taken.append(batches.pop(index))
     write = functools.partial(_write, scheduling, servers)
-    others = [threads.start(functools.partial(write, b)) for b in taken[1:]]
-    ours = threads.run_here(functools.partial(write, taken[0]))
-    return [(b, f.exception()) for b, f in zip(taken, [ours, *others])]
+    landed = sorted(entry.instance_uuid for entry in scheduling.unconfirmed)
+    writes: list[tuple[_Batch, futures.Future[None]]] = []
+    ours = batches.pop(0)
+    locked = _locks(ours, landed)
+    for batch in batches[:]:
+        if len(writes) + 1 == _WRITES_AT_ONCE:
+            break
+        if locked.isdisjoint(locks := _locks(batch, landed)):
+            try:
+                future = threads.start(functools.partial(write, batch))
+            except RuntimeError:  # The process has no thread to spare.
+                break
+            writes.append((batch, future))
+            batches.remove(batch)
+            locked |= locks
+    writes.append((ours, threads.run_here(functools.partial(write, ours))))
+    return [(batch, future.exception()) for batch, future in writes]
 
 
-def _providers(*batches: _Batch) -> set[str]:
-    return {p for b in batches for entry in b for p in entry.facts.claim}
+def _locks(batch: _Batch, landed: Sequence[str]) -> set[object]:
+    """Its providers, and the gaps among `landed` that its servers fall into.
+
+    In MySQL, a write locks the gap around each new consumer in an index. Two
+    that lock the same gap deadlock, and placement then sleeps for a second.
+    """
+    gaps = (bisect.bisect(landed, entry.instance_uuid) for entry in batch)
+    return {*gaps, *(p for entry in batch for p in entry.facts.claim)}
 
 
 def _write(scheduling: Scheduling, servers: Servers, entries: _Batch) -> None:

@@ -2,6 +2,7 @@
 
 from nova import objects
 
+from nova_saferaces import threads
 from nova_saferaces.cloud import allocations
 from nova_saferaces.db import claim_journal
 from tests.functional import base
@@ -115,6 +116,38 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
         self.assertIn('unavailable', self.reason(self.whole_host, self.uuids))
         self.assertEqual({}, self.ledger())
 
+    def test_a_landed_consumer_sorts_between_those_of_two_writes(self):
+        # Or the two can lock one gap in MySQL's index, and deadlock.
+        for number in range(12, 15):
+            self.add_host(f'host{number}')
+        uuids, both_sent, written = base.new_uuids(15), self.meeting(2), []
+
+        def write(real, context, changes, *args):
+            written.append(sorted(change.consumer for change in changes))
+            if len(written) in (2, 3):
+                both_sent.arrive()
+            return real(context, changes, *args)
+
+        self.wrap(allocations, 'write', write)
+
+        outcome = self.outcome(self.whole_host, uuids)
+
+        self.assert_claimed_once(uuids, outcome, vcpus=10)
+        first, (low, high) = written[0], sorted(written[1:3])
+        self.assertTrue(any(low[-1] < each < high[0] for each in first))
+
+    def test_with_no_thread_to_spare_the_batches_go_one_by_one(self):
+        def start(real, work):
+            if self.wire.count(faults.is_claim):
+                raise RuntimeError("can't start new thread")
+            return real(work)
+
+        self.wrap(threads, 'start', start)
+
+        outcome = self.outcome(self.whole_host, self.uuids)
+
+        self.assert_claimed_once(self.uuids, outcome, vcpus=10)
+
     def test_a_host_that_was_full_for_one_attempt_is_tried_again(self):
         (stranger,) = base.new_uuids(1)
         spec = self.spec(self.make_flavor(vcpus=2), force_hosts=['host0'])
@@ -138,7 +171,7 @@ class Batches(test_claims.ClaimTestCase, synthetic.Cloud):
         def land_only_the_first(send):
             first = min(
                 claim_journal.of_servers(self.uuids),
-                key=lambda entry: entry.facts.node_uuid,
+                key=lambda entry: entry.instance_uuid,
             )
             self.hold(first.instance_uuid, first.facts.claim)
             return faults.down(send)
