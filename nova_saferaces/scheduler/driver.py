@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 import contextlib
-from typing import Protocol
 
 from nova import exception
 from nova import objects
@@ -18,7 +17,7 @@ from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
-from nova_saferaces.scheduler.host_manager import HostManager
+from nova_saferaces.scheduler.manager import SchedulerManager
 from nova_saferaces.scheduler.phases import answer
 from nova_saferaces.scheduler.phases import commit
 from nova_saferaces.scheduler.phases import decide
@@ -37,22 +36,17 @@ _WORTH_ANOTHER_ATTEMPT = (
 )
 
 
-class Manager(Protocol):
-    """Our subclass of Nova's SchedulerManager."""
-
-    host_manager: HostManager
-
-    def _notify(
-        self, context: RequestContext, spec: objects.RequestSpec, phase: str
-    ) -> None: ...
-
-
 class Driver:
     """One per scheduler worker. A site may subclass it."""
 
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: SchedulerManager) -> None:
         self.manager = manager
-        self.host_manager = hosts = manager.host_manager
+        self.host_manager = manager.host_manager
+
+    def _assemble(self) -> None:
+        """Runs after a subclass's constructor, which may have added filters."""
+        manager, hosts = self.manager, self.host_manager
+        hosts.notice_added_plugins()
         self._finder = existing_claims.Finder(hosts.switches)
         self._observer = observe.Observer(hosts)
         self._decider = decide.Decider(hosts, hosts.ranker_class(manager))

@@ -40,6 +40,7 @@ _BYPASSED_BY_CACHE = (
     '_get_computes_for_cells',
     '_get_host_states',
     '_get_instance_info',
+    '_get_instances_by_host',
 )
 
 
@@ -47,7 +48,6 @@ class HostManager(host_manager.HostManager):
     def __init__(self) -> None:
         self.switches = switches = conf.Switches.read()
         self._follows_cells = switches.exhaustive_search
-        self._copies_instance_lists = switches.private_snapshots
         self._watcher = (
             aggregates.Watcher() if switches.verify_aggregates else None
         )
@@ -65,9 +65,7 @@ class HostManager(host_manager.HostManager):
     def _choose_implementations(self, switches: conf.Switches) -> None:
         """The one place that decides between the plain and the fast path."""
         is_subclassed = type(self) is not HostManager
-        unknown = fastpath.unknown_plugins(
-            [*self.enabled_filters, *self.weighers]
-        )
+        unknown = fastpath.unknown_plugins(self._plugins())
         #: Whether code other than Nova's own, unchanged, sees the hosts.
         self.runs_site_code = is_subclassed or bool(unknown)
         uses_cache = switches.cache_hosts and all(
@@ -95,6 +93,15 @@ class HostManager(host_manager.HostManager):
         self.ranker_class = fastpath.Ranker if ranks_fast else ranker.Ranker
         self.filter_handler = self.ranker_class.filter_handler_class()
         self.weight_handler = self.ranker_class.weight_handler_class()
+
+    def _plugins(self) -> list[object]:
+        return [*self.enabled_filters, *self.weighers]
+
+    def notice_added_plugins(self) -> None:
+        if not self.runs_site_code and fastpath.unknown_plugins(
+            self._plugins()
+        ):
+            self._choose_implementations(self.switches)
 
     def start(self) -> None:
         """Fill the caches. Runs in each worker, after it has forked."""
@@ -209,4 +216,4 @@ class HostManager(host_manager.HostManager):
         self, context: RequestContext, compute: objects.ComputeNode
     ) -> dict[str, objects.Instance]:
         shared = super()._get_instance_info(context, compute)
-        return shared.copy() if self._copies_instance_lists else shared
+        return shared.copy() if self.switches.private_snapshots else shared

@@ -47,9 +47,10 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
             super().__init__(*args, **kwargs)
         switches = self.host_manager.switches
         # With no driver, Nova's own code chooses and claims.
-        self._driver = (
-            driver_class(self) if switches.idempotent_claims else None
-        )
+        self._driver = None
+        if switches.idempotent_claims:
+            self._driver = driver_class(self)
+            self._driver._assemble()
         self._sweeper = sweep.Sweeper(switches)
         self._audit_if_due = audit
         self._topic: resend_server.Topic | None = None

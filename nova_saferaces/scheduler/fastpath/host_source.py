@@ -87,7 +87,8 @@ class HostSource(source.HostSource):
             states,
             self._runs_site_code,
             lists,
-            aggregates,
+            # A subclass may override how a host's aggregates are got.
+            None if self._is_subclassed else aggregates,
             manager._get_aggregates_info,
         )
 

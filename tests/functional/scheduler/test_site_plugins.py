@@ -14,6 +14,7 @@ from nova.scheduler.filters import compute_filter
 from nova.scheduler.filters import image_props_filter
 from nova.scheduler.weights import ram
 
+from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
 from nova_saferaces.scheduler.fastpath import purity
 from nova_saferaces.scheduler.fastpath import reuse
@@ -252,6 +253,44 @@ class WhatCountsAsPure(synthetic.Cloud):
         (state,) = manager.get_host_states_by_uuids(self.context, None, None)
 
         self.assertEqual({'mine': None}, state.instances)
+
+    def test_a_sites_way_of_listing_a_hosts_servers_is_used(self):
+        class SiteHostManager(host_manager.HostManager):
+            def _get_instances_by_host(self, context, host_name):
+                return {'mine': None}
+
+        self.add_host('a')
+        manager = SiteHostManager()
+        (state,) = manager.get_host_states_by_uuids(self.context, None, None)
+
+        self.assertEqual({'mine': None}, state.instances)
+
+    def test_a_sites_way_of_listing_aggregates_is_used(self):
+        class SiteHostManager(host_manager.HostManager):
+            def _get_aggregates_info(self, host):
+                return ['mine']
+
+        self.add_host('a')
+        manager = SiteHostManager()
+        (state,) = manager.get_host_states_by_uuids(self.context, None, None)
+
+        self.assertEqual(['mine'], state.aggregates)
+
+    def test_a_filter_that_a_sites_driver_adds_sees_the_servers(self):
+        only_empty = SiteFilter()
+        only_empty.judge = lambda state: not state.instances
+
+        def add_filter(real, ours, manager):
+            real(ours, manager)
+            ours.host_manager.enabled_filters.append(only_empty)
+
+        self.wrap(driver.Driver, '__init__', add_filter)
+        self.restart_schedulers()
+        for host in 'ab':
+            self.add_host(host)
+        self.add_server('a')
+
+        self.assertEqual(['b'], self.offered())
 
     def test_a_patched_filter_of_novas_is_asked_about_every_host(self):
         self.wrap(
