@@ -41,7 +41,9 @@ def install() -> None:
     if 'nova.service' in sys.modules:
         patches.hook('conductor')
         patches.hook('scheduler')
-        if _is_api():
+        # `conf.prog` does not tell the API; the module that starts it does.
+        is_wsgi = 'nova.api.openstack.wsgi_app' in sys.modules
+        if is_wsgi or releases.is_standalone_api():
             patches.hook('api')
 
 
@@ -51,12 +53,6 @@ def _install_or_exit() -> None:
     except Exception as error:
         # oslo.config would swallow the exception and carry on.
         sys.exit(f'nova-saferaces: cannot load into this Nova: {error!r}')
-
-
-def _is_api() -> bool:
-    # `conf.prog` does not identify the API; the module that starts it does.
-    is_wsgi = 'nova.api.openstack.wsgi_app' in sys.modules
-    return is_wsgi or releases.is_standalone_api()
 
 
 def _is_nova(conf: cfg.ConfigOpts) -> bool:

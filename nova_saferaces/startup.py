@@ -80,12 +80,8 @@ def _starting(service: str) -> Iterator[None]:
         _check(service)
         yield
     except errors.StartupRefused as refusal:
-        if (
-            CONF.log_file
-            or CONF.log_dir
-            or CONF.use_syslog
-            or CONF.use_journal
-        ):
+        logs = CONF.log_file, CONF.log_dir, CONF.use_syslog, CONF.use_journal
+        if any(logs):
             LOG.error('%s', refusal)
         if 'gunicorn.arbiter' not in sys.modules:
             raise
@@ -119,30 +115,24 @@ def _check(service: str) -> None:
 
 
 def _warn_of_ignored_settings() -> None:
-    try:
-        findings = ignored_settings.find(CONF)
-    except (OSError, ValueError, iniparser.ParseError):
-        return  # A file has changed since Nova read it.
-    for _, text in findings:
-        LOG.warning('nova-saferaces: %s', text)
+    # A file may have changed since Nova read it.
+    with contextlib.suppress(OSError, ValueError, iniparser.ParseError):
+        for _, text in ignored_settings.find(CONF):
+            LOG.warning('nova-saferaces: %s', text)
 
 
 def _require_tables() -> None:
+    """And the right to write to them."""
+    from nova.db.api import api as api_db
+
+    from nova_saferaces.db import outages
     from nova_saferaces.db import schema
+    from nova_saferaces.db import tables
 
     try:
         schema.ensure()
     except errors.SchemaNotReady as error:
         raise errors.StartupRefused(str(error)) from None
-    _require_rights()
-
-
-def _require_rights() -> None:
-    from nova.db.api import api as api_db
-
-    from nova_saferaces.db import outages
-    from nova_saferaces.db import tables
-
     try:
         with api_db.get_engine().connect() as conn:
             tables.try_writes(conn)

@@ -59,11 +59,8 @@ def _install(row: table.Row) -> None:
     if row.action == 'listen':
         from sqlalchemy import event
 
-        listener = (
-            getattr(owner, name),
-            key,
-            importutils.import_class(row.ours),
-        )
+        ours = importutils.import_class(row.ours)
+        listener = getattr(owner, name), key, ours
         event.listen(*listener)
         _undo[row.name] = functools.partial(event.remove, *listener)
     elif key:  # Nova imports what the item names.

@@ -44,19 +44,15 @@ class View:
     """Never changed once made; the same object for as long as it is true."""
 
     #: What was read. Timestamps would miss a second change in one second.
-    rows: object = None
-    by_id: dict[int, objects.Aggregate] = dataclasses.field(
-        default_factory=dict
-    )
+    rows: object
+    by_id: dict[int, objects.Aggregate]
     #: Hosts that are in the same aggregates share one tuple.
-    by_host: dict[str, tuple[objects.Aggregate, ...]] = dataclasses.field(
-        default_factory=dict
-    )
+    by_host: dict[str, tuple[objects.Aggregate, ...]]
 
 
 class Watcher:
     def __init__(self) -> None:
-        self._view = View()
+        self._view = View(None, {}, {})
 
     def current(self) -> View:
         # Unlocked: a thread may store an older view over a newer one, but
@@ -83,14 +79,15 @@ def _verified(conn: sa.engine.Connection, known: View) -> View:
         return known
     if can_digest:
         members = read(_MEMBERS)
-    return View(rows, *_build(aggregates, metadata, members))
+    return _build(rows, aggregates, metadata, members)
 
 
 def _build(
-    aggregates: list[sa.Row], metadata: list[sa.Row], members: list[sa.Row]
-) -> tuple[
-    dict[int, objects.Aggregate], dict[str, tuple[objects.Aggregate, ...]]
-]:
+    rows: object,
+    aggregates: list[sa.Row],
+    metadata: list[sa.Row],
+    members: list[sa.Row],
+) -> View:
     hosts_of = collections.defaultdict(list)
     ids_of = collections.defaultdict(list)
     for aggregate_id, host in members:
@@ -119,4 +116,4 @@ def _build(
         if key not in shared:
             shared[key] = tuple(by_id[each] for each in key)
         by_host[host] = shared[key]
-    return by_id, by_host
+    return View(rows, by_id, by_host)

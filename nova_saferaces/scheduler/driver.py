@@ -44,7 +44,7 @@ class Driver:
         self.host_manager = manager.host_manager
 
     def _assemble(self) -> None:
-        """Runs after a subclass's constructor, which may have added filters."""
+        """Runs after a subclass's constructor, which may add filters."""
         manager, hosts = self.manager, self.host_manager
         hosts.notice_added_plugins()
         self._finder = existing_claims.Finder(hosts.switches)

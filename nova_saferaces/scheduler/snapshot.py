@@ -18,7 +18,6 @@ from nova_saferaces.db import engine
 from nova_saferaces.db.claim_journal import Entry
 from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.candidates.source import Search
-from nova_saferaces.scheduler.hosts import claimed_servers
 from nova_saferaces.scheduler.hosts import copies
 
 _HOST_MAPPINGS = models.HostMapping.__table__
@@ -185,9 +184,7 @@ class Snapshot:
             listed = list_instances(host)
             found = {u: i for u, i in listed.items() if u not in members}
             for uuid in expected.get(host, ()):
-                found[uuid] = listed.get(uuid) or claimed_servers.stand_in(
-                    uuid
-                )
+                found[uuid] = listed.get(uuid) or copies.stand_in(uuid)
             return found
 
         return source

@@ -43,7 +43,7 @@ class Turns:
 
     @property
     def is_free(self) -> bool:
-        return not self._threads.is_taken
+        return time.monotonic() >= self._threads.held_until
 
     @contextlib.contextmanager
     def turn(self, server_count: int) -> Iterator[None]:
@@ -74,27 +74,23 @@ class AmongThreads:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._holder: object = None
-        self._held_until = -math.inf
-
-    @property
-    def is_taken(self) -> bool:
-        return time.monotonic() < self._held_until
+        self.held_until = -math.inf
 
     @contextlib.contextmanager
     def turn(self, wait: float) -> Iterator[None]:
         token, deadline = object(), time.monotonic() + wait
         with self._changed:
             while (
-                left := min(self._held_until, deadline) - time.monotonic()
+                left := min(self.held_until, deadline) - time.monotonic()
             ) > 0:
                 self._changed.wait(left)
-            self._holder, self._held_until = token, time.monotonic() + _WAIT
+            self._holder, self.held_until = token, time.monotonic() + _WAIT
         try:
             yield
         finally:
             with self._changed:
                 if self._holder is token:
-                    self._held_until = -math.inf
+                    self.held_until = -math.inf
                     self._changed.notify()
 
 

@@ -147,11 +147,8 @@ class _Search(source.Search):
         likely: Collection[str],
         journal: _JournalRead | None,
     ) -> None:
-        self._scheduling, self._answer, self._likely = (
-            scheduling,
-            answer,
-            likely,
-        )
+        self._scheduling = scheduling
+        self._answer, self._likely = answer, likely
         super().__init__(None, time.monotonic(), answer.result)
         if journal:  # While placement works.
             self.in_flight, self.checked_at = journal.without_finished(

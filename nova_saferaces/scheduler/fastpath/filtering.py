@@ -58,6 +58,10 @@ def _filter(
     index: int,
 ) -> tuple[list[HostState], list[set[HostState]]]:
     """The hosts that pass, and those that each filter removed."""
+
+    def passes(each: BaseHostFilter, asked: list[HostState]) -> list[bool]:
+        return [each.host_passes(host, spec) for host in asked]
+
     stamp = _what_changes_between_servers(spec)
     unknown = [host for host in hosts if host._passed != stamp]
     is_rebuild = utils.request_is_rebuild(spec)
@@ -68,11 +72,8 @@ def _filter(
             continue
         if is_rebuild and not each.RUN_ON_REBUILD:
             continue
-        verdicts = purity.ask(
-            functools.partial(_passes, each, spec),
-            unknown,
-            purity.key_for(each, spec),
-        )
+        key = purity.key_for(each, spec)
+        verdicts = purity.ask(functools.partial(passes, each), unknown, key)
         if not all(verdicts):
             passed = list(itertools.compress(unknown, verdicts))
             removed[-1], unknown = set(unknown).difference(passed), passed
@@ -81,12 +82,6 @@ def _filter(
     if any(removed):
         hosts = [host for host in hosts if host._passed == stamp]
     return hosts, removed
-
-
-def _passes(
-    each: BaseHostFilter, spec: objects.RequestSpec, hosts: list[HostState]
-) -> list[bool]:
-    return [each.host_passes(host, spec) for host in hosts]
 
 
 def _what_changes_between_servers(spec: objects.RequestSpec) -> Hashable:

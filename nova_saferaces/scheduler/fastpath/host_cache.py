@@ -157,20 +157,10 @@ class CellCache:
     ) -> tuple[list[sa.Row], _Cache, _Cache]:
         can_digest = conn.dialect.name in _CAN_DIGEST
         index = (_DIGESTS if can_digest else _IDS).read(conn, node_uuids)
-        nodes = _fresh(
-            conn,
-            _NODE_ROWS,
-            self._nodes,
-            {row[0]: row[1] for row in index},
-            can_digest,
-        )
-        services = _fresh(
-            conn,
-            _SERVICE_ROWS,
-            self._services,
-            {row[2]: row[3] for row in index if row[2] is not None},
-            can_digest,
-        )
+        of_nodes = {row[0]: row[1] for row in index}
+        of_services = {row[2]: row[3] for row in index if row[2] is not None}
+        nodes = _fresh(conn, _NODE_ROWS, self._nodes, of_nodes)
+        services = _fresh(conn, _SERVICE_ROWS, self._services, of_services)
         for service_id, service in services.items():
             if not isinstance(service.value, host_manager.ReadOnlyDict):
                 service.value = _service_dict(service.value)
@@ -189,25 +179,18 @@ class CellCache:
         state._update_from_compute_node(compute)
         state.service = None
         state._plain_weights = []
+        platform = state.hypervisor_version, state.cpu_info
         state._platform = sys.intern(
-            repr(
-                (
-                    state.hypervisor_version,
-                    state.cpu_info,
-                    state.supported_instances,
-                )
-            )
+            repr((*platform, state.supported_instances))
         )
-        if state.uuid:  # Or Nova has left it empty.
-            self._shrink(state)
-        return state
-
-    def _shrink(self, state: HostState) -> None:
+        if not state.uuid:  # Nova has left it empty.
+            return state
         # Nova's dict would keep the whole ComputeNode alive.
         state.stats = dict(state.stats or {})
         state.cpu_info = state.cpu_info and sys.intern(state.cpu_info)
         if state.metrics is not None and not len(state.metrics):
             state.metrics = self._no_metrics
+        return state
 
     def forget_unused_since(self, when: float) -> None:
         self._nodes = _used_since(self._nodes, when)
@@ -283,10 +266,9 @@ def _fresh(
     table: _Table,
     cache: _Cache,
     digests: dict[Hashable, object],
-    can_digest: bool,
 ) -> _Cache:
     """The cached values that are still true, and rows for the others."""
-    found = {}
+    found, can_digest = {}, conn.dialect.name in _CAN_DIGEST
     if can_digest:
         for name, digest in digests.items():
             cached = cache.get(name)
@@ -314,8 +296,4 @@ def _service_dict(row: dict[str, object]) -> host_manager.ReadOnlyDict:
 
 
 def _used_since(cache: _Cache, when: float) -> _Cache:
-    return {
-        name: cached
-        for name, cached in cache.copy().items()
-        if cached.used >= when
-    }
+    return {k: each for k, each in cache.copy().items() if each.used >= when}

@@ -1,8 +1,8 @@
 """What each of Nova's own filters and weighers looks at.
 
-All that are listed here look only at the request and at one host, and change
-at most that host's limits and the list of its candidates. With any other
-class enabled, Nova's own handlers do all the work.
+Those that `compat.table` assumes pure look only at the request and one host,
+and change at most that host's limits and the list of its candidates. With any
+other class enabled, Nova's own handlers do all the work.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def unknown_plugins(plugins: Iterable[object]) -> list[str]:
     return [
         each.__name__
         for each in map(type, plugins)
-        if each.__name__ not in _KEYS or not fingerprints.is_known_plugin(each)
+        if not fingerprints.is_known_plugin(each)
     ]
 
 
@@ -158,44 +158,28 @@ _AGGREGATES = _always(operator.attrgetter('_aggregates_key'))
 _GROUP = _alike_unless(lambda spec: field(spec, 'instance_group'))
 _HINTS = _alike_unless(lambda spec: field(spec, 'scheduler_hints'))
 
+# A class that is not here is asked about each host.
 _KEYS: dict[str, _KeyChooser] = {
     'AggregateImagePropertiesIsolation': _AGGREGATES,
     'AggregateInstanceExtraSpecsFilter': _AGGREGATES,
-    'AggregateIoOpsFilter': _EACH_HOST,
     'AggregateMultiTenancyIsolation': _AGGREGATES,
-    'AggregateNumInstancesFilter': _EACH_HOST,
     'AggregateTypeAffinityFilter': _AGGREGATES,
-    'AllHostsFilter': _EACH_HOST,
     'ComputeCapabilitiesFilter': _alike_unless(_asks_for_capabilities),
     'ComputeFilter': _by_heartbeat,
     'DifferentHostFilter': _HINTS,
     'ImagePropertiesFilter': _always(operator.attrgetter('_platform')),
-    'IoOpsFilter': _EACH_HOST,
-    'IsolatedHostsFilter': _EACH_HOST,
     'JsonFilter': _HINTS,
-    'MetricsFilter': _EACH_HOST,
     'NUMATopologyFilter': lambda spec: (
         None if field(spec, 'numa_topology') else _has_threads
     ),
-    'NumInstancesFilter': _EACH_HOST,
-    'PciPassthroughFilter': _EACH_HOST,
     'SameHostFilter': _HINTS,
     'ServerGroupAffinityFilter': _GROUP,
     'ServerGroupAntiAffinityFilter': _GROUP,
     'SimpleCIDRAffinityFilter': _HINTS,
-    'BuildFailureWeigher': _EACH_HOST,
-    'CPUWeigher': _EACH_HOST,
     'CrossCellWeigher': _always(operator.attrgetter('cell_uuid')),
-    'DiskWeigher': _EACH_HOST,
-    'HypervisorVersionWeigher': _EACH_HOST,
     'ImagePropertiesWeigher': _alike_unless(
         lambda spec: releases.weighs_images()
     ),
-    'IoOpsWeigher': _EACH_HOST,
-    'MetricsWeigher': _EACH_HOST,
-    'NumInstancesWeigher': _EACH_HOST,
-    'PCIWeigher': _EACH_HOST,
-    'RAMWeigher': _EACH_HOST,
     'ServerGroupSoftAffinityWeigher': _GROUP,
     'ServerGroupSoftAntiAffinityWeigher': _GROUP,
 }

@@ -20,7 +20,6 @@ from nova_saferaces.scheduler.candidates.offers import Candidates
 
 _READS_AT_ONCE = 3
 
-
 T = TypeVar('T')
 # Each provider's 'traits' or 'aggregates'; None if the provider is gone.
 _Found = Dict[Tuple[str, str], Optional[Set[str]]]

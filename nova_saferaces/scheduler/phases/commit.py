@@ -126,11 +126,9 @@ def _write(scheduling: Scheduling, servers: Servers, entries: _Batch) -> None:
     request.context.update_store()  # For the request ID in log lines.
     changes = [
         rules.addition(
-            entry.instance_uuid,
-            servers[entry.instance_uuid].held,
-            entry.facts.claim,
+            e.instance_uuid, servers[e.instance_uuid].held, e.facts.claim
         )
-        for entry in entries
+        for e in entries
     ]
     allocations.write(
         request.context, changes, request.owner, scheduling.check_leases

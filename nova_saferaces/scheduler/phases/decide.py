@@ -76,6 +76,7 @@ class Decider:
         self, scheduling: Scheduling, unplaced: Servers, snapshot: Snapshot
     ) -> _Decision:
         """Choose until no other request has made a clashing choice."""
+        is_hard = groups.is_hard(scheduling.group)
         is_alone, arrived = self._turns.is_free, time.monotonic()
         with self._turns.turn(len(unplaced)):
             deadline = time.monotonic() + _GIVE_WAY_SECONDS
@@ -90,7 +91,8 @@ class Decider:
                 now = time.monotonic()
                 is_last = rounds_left <= 0 and now > deadline
                 news = snapshot.catch_up()
-                if _may_break_policy(snapshot, ours, news):
+                # Both give way, since a hard policy cannot rest on timing.
+                if is_hard and _clashing_members(snapshot, ours, news):
                     if is_last:
                         claim_journal.remove(ours)
                         raise errors.StartOver('members keep coming first')
@@ -169,15 +171,6 @@ def _as_entries(
             Entry(write_id, choice.instance_uuid, state, facts, answer)
         )
     return entries
-
-
-def _may_break_policy(
-    snapshot: Snapshot, ours: Sequence[Entry], news: News
-) -> bool:
-    """If so both requests give way: a hard policy cannot rest on timing."""
-    members = snapshot.members
-    is_hard = members and groups.is_hard(members.group)
-    return bool(is_hard and _clashing_members(snapshot, ours, news))
 
 
 def _has_rival(
