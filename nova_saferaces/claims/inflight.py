@@ -32,9 +32,9 @@ _just_settled: MutableMapping[tuple[str, str], bool] = cachetools.TTLCache(
 class InFlight:
     """One request's view of the claims of all others.
 
-    Make it before reading candidates, and `drop_finished` before reading hosts: a
-    claim that lands in between is then counted twice for a moment, and never
-    missed. Until then it has only `recent` and `accounted`.
+    Make it before reading candidates, and `drop_finished` before reading
+    hosts: a claim that lands in between is then counted twice for a moment,
+    and never missed. Until then it has only `recent` and `accounted`.
     """
 
     def __init__(
