@@ -186,6 +186,9 @@ class Cloud(base.Cloud):
         for gate in reversed(gates) if overlap.last_first else gates:
             gate.open()
             self.activity.run_until_blocked()
+        # What a deleted server still holds is promised free after a sweep.
+        self.activity.run_until_done()
+        self.sweep()
         return self._finish(started)
 
     def steps_held(self):

@@ -87,9 +87,14 @@ class Comparison:
                 refused.pop(call, None)
             broken -= rules.broken(serial_end)
 
-        problems = sorted(broken)
-        if refused:
-            on_stock, _ = self._run_at_once(self._stock, overlap)
+        problems = []
+        if refused or broken:
+            on_stock, stock_end = self._run_at_once(self._stock, overlap)
+            # Nova's own hang is no matter of policy, quota or allocations.
+            for hang in broken.intersection(rules.unfinished(stock_end)):
+                self._tally.count('other', 'hangs that stock has too')
+                broken.remove(hang)
+            problems += sorted(broken)
             problems += [
                 f'{call} is refused ({why}), but in no serial order on stock. '
                 f'In this overlap, stock says: {on_stock.get(call, "yes")}'

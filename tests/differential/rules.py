@@ -9,11 +9,11 @@ _SHOWN_BY_FLAVOR = ('VCPU', 'PCPU', 'VGPU', 'CUSTOM_METAL')
 
 def broken(state):
     """A sentence for each rule that the state breaks."""
-    checks = (_unfinished, _policies, _quota, _allocations, _aggregates)
+    checks = (unfinished, _policies, _quota, _allocations, _aggregates)
     return {sentence for check in checks for sentence in check(state)}
 
 
-def _unfinished(state):
+def unfinished(state):
     for name, server in state.servers.items():
         if server.task or server.status in ('unbuilt', 'building'):
             yield f'{name} is stuck in {server.task or server.status}'

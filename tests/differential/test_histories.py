@@ -142,6 +142,27 @@ class Replayed(Case):
             ),
         )
 
+    def test_a_server_is_deleted_while_it_is_soft_deleted(self):
+        self.replay(
+            Layout(hosts=1, options=('soft-delete',)),
+            Call('boot', 'a', flavor='small'),
+            Overlap(
+                Call('soft_delete', 'a', held='compute'),
+                Call('delete', 'a', held='compute'),
+            ),
+        )
+
+    def test_a_server_is_deleted_while_its_resize_is_reverted(self):
+        self.replay(
+            Layout(),
+            Call('boot', 'a', flavor='small'),
+            Call('resize', 'a', flavor='medium'),
+            Overlap(
+                Call('revert', 'a', held='finish'),
+                Call('delete', 'a', held='compute'),
+            ),
+        )
+
 
 class Harness(testtools.TestCase):
     def test_an_overlap_shows_a_race_on_stock(self):
