@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 import dataclasses
-import http.server
 import secrets
+import socketserver
 import threading
 from typing import Any
 import uuid
@@ -140,7 +140,8 @@ def _error(status: int, message: str) -> webob.Response:
     return webob.Response(status=status, json={'error': {'message': message}})
 
 
-class _Server(simple_server.WSGIServer, http.server.ThreadingHTTPServer):
+class _Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
+    daemon_threads = True
     request_queue_size = 128
 
 
