@@ -4,6 +4,7 @@ from nova.compute import api as compute_api
 from nova.conductor import manager
 from oslo_db import exception as db_exc
 
+from nova_saferaces.compat import patches
 from tests.functional import base
 
 
@@ -37,12 +38,9 @@ class NewCell(base.Cloud):
 
     def test_the_conductors_recheck_counts_its_servers(self):
         # Leave only what a conductor installs, as in a process of its own.
-        for module in (nova_context, compute_api):
-            self.stub_out(
-                f'{module.__name__}.load_cells', module.load_cells.__wrapped__
-            )
-        self.conductor.kill()
-        self.start_service('conductor')
+        patches.uninstall()
+        patches.hook('conductor')
+        self.restart_conductor()
 
         def recheck(real, *args, **kwargs):
             self.forget_cell2()

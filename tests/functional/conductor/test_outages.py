@@ -125,7 +125,8 @@ class EachStatement(OutageTestCase):
                 self.assertIn('database is unavailable', response.text)
             for server in self.all_settled():
                 if server['status'] != 'ACTIVE':
-                    fault = server['fault']['message']
+                    # Nova 28 leaves the fault out of a listing.
+                    fault = self.settled(server)['fault']['message']
                     self.assertIn('database is unavailable', fault, statement)
             self.assert_nothing_is_left_over()
             if response.ok:
