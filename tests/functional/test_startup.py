@@ -1,6 +1,7 @@
 """What services and commands make of damaged tables, rights and settings."""
 
 import contextlib
+import functools
 import pathlib
 
 import fixtures
@@ -12,6 +13,8 @@ from nova_saferaces.coordination import resend_topic
 from nova_saferaces.db import engine
 from nova_saferaces.db import schema
 from nova_saferaces.db import tables
+from nova_saferaces.scheduler import memory
+from tests.functional import base
 from tests.functional import commands
 from tests.functional import test_loading
 
@@ -151,3 +154,22 @@ class Settings(StartUpTestCase):
         message = self.refusal('nova-conductor')
         self.assertIn('bad value for [saferaces] lease_term', message)
         self.assertNotIn('hunter2', message)
+
+
+class MemoryTuning(base.Cloud):
+    HOSTS = 0
+
+    def tuned(self, **options):
+        calls = []
+        for name in ('share_one_arena', 'collect_less_often'):
+            self.patch(memory, name, functools.partial(calls.append, name))
+        self.restart_schedulers(**options)
+        return calls
+
+    def test_a_scheduler_tunes_malloc_and_then_the_collector(self):
+        self.assertEqual(
+            ['share_one_arena', 'collect_less_often'], self.tuned()
+        )
+
+    def test_it_can_be_turned_off(self):
+        self.assertEqual([], self.tuned(tune_memory=False))
