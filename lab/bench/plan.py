@@ -45,7 +45,6 @@ CASES = {
         requests=200,
         at_once=200,
         through_api=True,
-        turns=2,
     ),
     'burst': Case(
         '32 requests at once',
@@ -67,7 +66,7 @@ CASES = {
 ROUNDS = {
     14: {
         'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40},
-        'crowd': {PROTECTED: 2, STOCK: 2},
+        'crowd': {PROTECTED: 1, STOCK: 1},
     },
     100: {
         'seen': {STOCK: 20, PROTECTED: 40, FLOOR: 20},
