@@ -7,6 +7,7 @@ difference is that promise being kept.
 import dataclasses
 
 from tests.differential import history
+from tests.differential import rules
 
 
 def leaves_phantoms_on_stock(call):
@@ -34,6 +35,25 @@ def _every_node_follows_its_host(call, stock, ours):
     return stock.statuses == [200] and ours == ([200], expected)
 
 
+def _every_gpu_is_used(call, stock, ours):
+    """Stock tries only a host's first GPU for all servers of a request."""
+
+    def statuses(outcome):
+        return {
+            server.status
+            for name, server in outcome.state.servers.items()
+            if name.startswith(f'{call.target}-')
+        }
+
+    return (
+        call.operation == 'multi_create'
+        and call.arguments['flavor'] == 'vgpu'
+        and statuses(ours) == {'active'}
+        and not rules.broken(ours.state) - rules.broken(stock.state)
+        and statuses(stock) == {'error'}
+    )
+
+
 def _a_move_holds_both_ends(call, overlap, ours, on_stock):
     """Room and quota that are free before it and after it are taken."""
     moves = ('live_migrate', 'migrate', 'resize', 'revert', 'confirm')
@@ -59,6 +79,7 @@ DIFFERENCES = (
         'Nova and placement agree on membership, for every node of a host.',
         _every_node_follows_its_host,
     ),
+    ("A multi-create can use all of a host's GPUs.", _every_gpu_is_used),
 )
 
 #: For a call that is refused in an overlap, and in no serial order:

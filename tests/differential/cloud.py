@@ -83,6 +83,8 @@ class Cloud(base.Cloud):
         self.setUp()
         # Nothing reads notifications, and they are costly to make.
         self.wrap(type(rpc.NOTIFIER), 'is_enabled', lambda *_: False)
+        # As in production. Or a forced delete on a dead host would fail.
+        self.patch(rpc.LegacyValidatingNotifier, 'fatal', False)
         self.holds = holds.Holds(self)
         for name, (vcpus, specs, _) in history.FLAVORS.items():
             self._create_flavor(

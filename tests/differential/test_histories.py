@@ -163,6 +163,24 @@ class Replayed(Case):
             ),
         )
 
+    def test_a_multi_create_needs_both_gpus_of_a_host(self):
+        self.replay(
+            Layout(hardware='devices', hosts=1),
+            Call('multi_create', 'a', flavor='vgpu', min_count=2),
+        )
+        self.assertEqual(1, len(self.tally.counts['allowed']))
+
+    def test_a_server_is_deleted_by_force_while_it_is_evacuated(self):
+        self.replay(
+            Layout(options=('soft-delete',)),
+            Call('boot', 'a', flavor='small'),
+            Overlap(
+                Call('evacuate', 'a', held='scheduler', down='host1'),
+                Call('delete', 'a'),
+            ),
+        )
+        self.assertEqual('host1', self.comparison.state.servers['a'].host)
+
 
 class Harness(testtools.TestCase):
     def test_an_overlap_shows_a_race_on_stock(self):
