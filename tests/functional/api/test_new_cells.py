@@ -4,6 +4,7 @@ from nova.compute import api as compute_api
 from nova.conductor import manager
 from oslo_db import exception as db_exc
 
+from nova_saferaces import conf
 from nova_saferaces.compat import patches
 from tests.functional import base
 
@@ -39,6 +40,7 @@ class NewCell(base.Cloud):
     def test_the_conductors_recheck_counts_its_servers(self):
         # Leave only what a conductor installs, as in a process of its own.
         patches.uninstall()
+        patches.install('scheduler', conf.Switches.read())  # It still runs.
         patches.hook('conductor')
         self.restart_conductor()
 
