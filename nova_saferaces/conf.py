@@ -89,6 +89,12 @@ SWITCHES = {
             'that are mapped to no cell. Needs idempotent_claims.',
         ),
         _switch(
+            'recover_operations',
+            'Scheduler: finish or end the boots, deletes and moves that a '
+            'dead service or a lost message has interrupted. When off, they '
+            'are only reported.',
+        ),
+        _switch(
             'cache_hosts',
             "Scheduler: keep each host's state until its database rows "
             "change, and run Nova's own filters and weighers only once for "
@@ -234,8 +240,17 @@ SETTINGS = [
         default=30,
         min=1,
         help='Seconds between background checks for allocations that '
-        'placement wrote after their request had failed, and for aggregate '
-        'changes that did not reach placement.',
+        'placement wrote after their request had failed, for aggregate '
+        'changes that did not reach placement, and for interrupted '
+        'operations.',
+    ),
+    cfg.IntOpt(
+        'recovery_wait',
+        default=120,
+        min=1,
+        help='Seconds for which an operation must stand still, while every '
+        'service that could have it answers that it does not, before it is '
+        'ended or sent again. An evacuation waits a quarter of this.',
     ),
     cfg.StrOpt(
         'periodic_audit',
@@ -336,6 +351,7 @@ class Switches:
     exhaustive_search: bool
     idempotent_claims: bool
     private_snapshots: bool
+    recover_operations: bool
     release_claims: bool
     resend_requests: bool
     serialize_aggregates: bool

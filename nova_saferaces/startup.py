@@ -41,12 +41,15 @@ def scheduler_manager(*args: Any, **kwargs: Any) -> object:
             memory.share_one_arena()  # Nova starts threads before it forks.
         from nova_saferaces.scheduler import loading
         from nova_saferaces.scheduler import manager
+        from nova_saferaces.tools.audit import mending
         from nova_saferaces.tools.audit import periodic
 
         classes = loading.scheduler_classes()
         _require_tables()
     audit = periodic.Auditor().run_if_due
-    return manager.SchedulerManager(*classes, audit, *args, **kwargs)
+    return manager.SchedulerManager(
+        *classes, audit, mending.mend, *args, **kwargs
+    )
 
 
 def conductor_manager(*args: Any, **kwargs: Any) -> object:

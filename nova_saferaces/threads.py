@@ -41,6 +41,21 @@ def run_here(
     return future
 
 
+class OneAtATime:
+    """Runs periodic work in the background, unless its last run goes on."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._thread: threading.Thread | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        if not self._thread or not self._thread.is_alive():
+            self._thread = threading.Thread(
+                target=work, name=self._name, daemon=True
+            )
+            self._thread.start()
+
+
 class Current(Generic[T]):
     """A value that each thread sets for itself, for the length of a block."""
 

@@ -161,7 +161,7 @@ def retire_finished(
             # One that is over stays pending, for the sweep to look at.
             if _is_in_flight(entry, server):
                 flying.append(entry)
-        elif server.is_buried:
+        elif server.is_buried or (server.deleted and not server.cell_uuid):
             buried.append(entry)
         elif entry is newest[server.uuid] and _is_in_flight(entry, server):
             flying.append(entry)

@@ -13,6 +13,7 @@ from nova.context import RequestContext
 from nova.db.main import api as cell_db
 from nova.db.main import models
 from nova.objects import cell_mapping
+from oslo_config import cfg
 from oslo_log import log as logging
 import sqlalchemy as sa
 
@@ -84,6 +85,29 @@ def in_cell(context: RequestContext, read: Callable[[sa.Connection], T]) -> T:
     manager = cell_db.get_context_manager(context)
     with manager.reader.connection.using(context) as conn:
         return read(conn)
+
+
+def write(
+    context: RequestContext, work: Callable[[sa.Connection], object]
+) -> None:
+    """As `in_cell`, in a transaction that may write."""
+    manager = cell_db.get_context_manager(context)
+    with manager.writer.connection.using(context) as conn:
+        work(conn)
+
+
+def is_own_database(cell: objects.CellMapping) -> bool:
+    """Whether the services that read this nova.conf register in the cell."""
+
+    def address(url: str) -> tuple[object, ...]:
+        parsed = sa.engine.make_url(url)
+        return parsed.host, parsed.port, parsed.database
+
+    try:
+        ours = address(cfg.CONF.database.connection)
+        return ours == address(cell.database_connection)
+    except (sa.exc.ArgumentError, ValueError):
+        return False
 
 
 def rows(context: RequestContext, query: sa.Select) -> list[sa.Row]:
@@ -192,9 +216,11 @@ class AllCells:
         answers = self.ask(lambda cell: rows(cell, query), among, failures)
         return [row for found in answers.values() for row in found]
 
-    def nodes(self, with_deleted: bool = False) -> dict[str, Node]:
+    def nodes(
+        self, with_deleted: bool = False, *where: sa.ColumnElement[bool]
+    ) -> dict[str, Node]:
         """By UUID. A live node hides a deleted one of the same UUID."""
-        where = () if with_deleted else (_IS_LIVE,)
+        where = where if with_deleted else (_IS_LIVE, *where)
         answers = self.ask(
             lambda cell: in_cell(cell, lambda c: _nodes(c, *where))
         )
@@ -205,10 +231,7 @@ class AllCells:
         return found
 
     def write(self, cell: str, work: Callable[[sa.Connection], None]) -> None:
-        context = self.context_of(cell)
-        manager = cell_db.get_context_manager(context)
-        with manager.writer.connection.using(context) as conn:
-            work(conn)
+        write(self.context_of(cell), work)
 
     def context_of(self, cell: str) -> RequestContext:
         return self._run(cell, lambda context: context)

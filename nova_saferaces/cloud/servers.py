@@ -28,7 +28,7 @@ _CELLS = api_models.CellMapping.__table__
 #: Statuses of a migration. Not `finished`: that resize can still be reverted.
 SUCCEEDED = ('completed', 'confirmed', 'done')
 _FAILED = ('cancelled', 'error', 'failed')
-_OVER = (*SUCCEEDED, *_FAILED, 'reverted')
+OVER = (*SUCCEEDED, *_FAILED, 'reverted')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Migration:
 
     @property
     def is_open(self) -> bool:
-        return self.status not in _OVER
+        return self.status not in OVER
 
     @property
     def has_failed(self) -> bool:

@@ -70,6 +70,12 @@ class Auditing(base.Lister):
                 f'Busy or lately changed, so left alone: {report.left_alone}. '
                 f'Findings: {len(found)}.'
             )
+        if report.hidden and cloud.grace:
+            self.say(
+                f'{report.hidden} more may be wrong or only under way: they '
+                f'changed within the last {cloud.grace:g} seconds. "audit '
+                f'--grace 0" shows them.'
+            )
         return found
 
     def report_gaps(self, cloud: Cloud) -> None:

@@ -165,13 +165,38 @@ nova.conductor.manager:ComputeTaskManager
     build_instances(self, context, instances, image, filter_properties,
     admin_password, injected_files, requested_networks, security_groups,
     block_device_mapping, legacy_bdm, request_spec, host_lists)
-    _delete_build_request(self, context, build_request, ...)
     _schedule_instances(self, context, request_spec, instance_uuids,
     return_alternates) _set_vm_state_and_notify(self, context, instance_uuid,
     method, updates, ex, request_spec)
 nova
   use conductor.manager:targets_cell(fn)
     objects.instance_group:InstanceGroup._rules
+"""),
+    Group('conductor', None,
+          'A late message or a slow conductor goes on with an operation that '
+          'has been ended.', """
+nova.db.main.api
+  wrap action_event_start(context, values)
+    -> recovery.fence.action_event_start
+nova.objects.instance_mapping:InstanceMapping
+  wrap destroy -> conductor.ended_boots.destroy_mapping
+nova.conductor.manager:ComputeTaskManager
+  override _map_instance_to_cell(context, instance, cell)
+    _delete_build_request(self, context, build_request, instance, cell, ...)
+nova.db.main.models
+  use InstanceAction.message InstanceActionEvent.details
+"""),
+    Group('scheduler', 'recover_operations',
+          'An operation whose conductor dies, or whose message is lost, is '
+          'stuck for ever.', """
+nova.compute.rpcapi:ComputeAPI
+  use terminate_instance(self, ctxt, instance, bdms)
+    soft_delete_instance(self, ctxt, instance)
+    confirm_resize(self, ctxt, instance, migration, host, ...)
+    revert_resize(self, ctxt, instance, migration, host, request_spec)
+    shelve_offload_instance(self, ctxt, instance, clean_shutdown, accel_uuids)
+nova.db.main.models
+  use InstanceActionEvent.details InstanceFault.message Service.last_seen_up
 """),
     Group('conductor', 'release_claims',
           'A build or a move that fails in the conductor keeps its '

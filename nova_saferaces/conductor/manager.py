@@ -11,6 +11,7 @@ RPC passes every argument but the context by keyword. Where a method unpacks
 from __future__ import annotations
 
 from collections.abc import Callable
+import os
 from typing import Any
 
 from nova import exception
@@ -18,6 +19,8 @@ from nova import objects
 from nova.conductor import manager
 from nova.conductor.tasks import migrate
 from nova.context import RequestContext
+from oslo_concurrency import processutils
+from oslo_config import cfg
 from oslo_log import log as logging
 from oslo_service import periodic_task
 
@@ -27,6 +30,7 @@ from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import builds
+from nova_saferaces.conductor import ended_boots
 from nova_saferaces.conductor import failures
 from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import operation
@@ -55,10 +59,13 @@ class ConductorManager(sweep.PeriodicTasksMixin, manager.ConductorManager):
         self.compute_task_mgr = ComputeTaskManager()
         self.additional_endpoints.append(self.compute_task_mgr)
         self._sweeper = sweep.Sweeper(conf.Switches.read())
+        self._built_in = os.getpid()
 
     def pre_start_hook(self, *args: Any, **kwargs: Any) -> None:
         super().pre_start_hook(*args, **kwargs)
-        service_registry.answer_pings(self)
+        workers = cfg.CONF.conductor.workers or processutils.get_worker_count()
+        is_forked = os.getpid() != self._built_in
+        service_registry.answer_pings(self, workers if is_forked else 1)
         metrics.start('conductor')
         outages.wait_in_full()
 
@@ -79,8 +86,10 @@ def _as_move(name: str, task_state: str) -> Callable[..., None]:
         if task_state == 'rebuilding' and not kwargs.get('recreate'):
             # A rebuild that is no evacuation stays on its host.
             return stock(context, instance, *args, **kwargs)
-        with moves.Move(self, context, instance, task_state).run():
-            stock(context, instance, *args, **kwargs)
+        move = moves.Move(self, context, instance, task_state)
+        with service_registry.working_on([instance.uuid]), move.run():
+            if not move.is_fenced():
+                stock(context, instance, *args, **kwargs)
 
     return method
 
@@ -104,7 +113,9 @@ class ComputeTaskManager(manager.ComputeTaskManager):
     ) -> None:
         """Drop a repeated message, and leave no server in BUILD for ever."""
         stock = super().schedule_and_build_instances
-        builds.FirstBuild(self, context, message).run(stock)
+        uuids = [spec.instance_uuid for spec in message['request_specs']]
+        with service_registry.working_on(uuids):
+            builds.FirstBuild(self, context, message).run(stock)
 
     def _bury_in_cell0(
         self, context: RequestContext, *args: Any, **kwargs: Any
@@ -118,18 +129,33 @@ class ComputeTaskManager(manager.ComputeTaskManager):
             self.releaser.free_buried(context, uuids)
         operation.current().done.update(uuids)
 
-    def _delete_build_request(self, *args: Any, **kwargs: Any) -> bool:
-        """Record a server that Nova has found to be deleted."""
-        if super()._delete_build_request(*args, **kwargs):
+    def _map_instance_to_cell(self, *args: Any) -> None:
+        """Leave a server in cell0 if recovery has buried it meanwhile."""
+        _, instance, cell = args
+        if not ended_boots.map_or_discard(instance, cell):
+            super()._map_instance_to_cell(*args)
+
+    def _delete_build_request(self, *args: Any) -> bool:
+        """Tell a server that recovery has ended from one that is deleted."""
+        context, build_request, instance, cell = args[:4]
+        if ended_boots.take_build_request(build_request, instance):
             return True
-        _, build_request = args[:2]
-        operation.current().done.add(build_request.instance_uuid)
+        if not ended_boots.was_ended(context, instance, cell):
+            super()._delete_build_request(*args)
+        operation.current().done.add(instance.uuid)
+        self.releaser.free_unbuilt(context, instance.uuid)
         return False
 
     def _cleanup_build_artifacts(self, *args: Any, **kwargs: Any) -> None:
         """Free the failed servers, and spare those already sent to a host."""
         context, error, instances, *rest = args
         done = operation.current().done
+        for each in filter(None, instances):
+            cell = rest[-1][each.uuid]
+            if each.uuid not in done and ended_boots.discard_if_buried(
+                each, cell
+            ):
+                self.releaser.free_unbuilt(context, each.uuid)
         # Nova skips a None.
         instances = [
             each if each and each.uuid not in done else None
@@ -149,7 +175,9 @@ class ComputeTaskManager(manager.ComputeTaskManager):
     def build_instances(self, context: RequestContext, **message: Any) -> None:
         """Drop a repeated message, and claim an alternate only once."""
         stock = super().build_instances
-        reschedules.Reschedule(self, context, message).run(stock)
+        uuids = [instance.uuid for instance in message['instances']]
+        with service_registry.working_on(uuids):
+            reschedules.Reschedule(self, context, message).run(stock)
 
     @property
     def report_client(self) -> object:

@@ -20,6 +20,7 @@ from nova_saferaces.conductor import operation
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import cleanups
 from nova_saferaces.db import schema
+from nova_saferaces.recovery import fence
 
 _ACTIONS = ('evacuate', 'live-migration', 'migrate', 'resize', 'unshelve')
 
@@ -68,6 +69,13 @@ class Move(operation.Operation):
             if self._error or not self.may_have_reached_host:
                 cleanups.run(f'undo the move of {uuid}', self._undo)
             releaser.free_if_deleted(self.context, uuid)
+
+    def is_fenced(self) -> bool:
+        """Nova's first step in the other moves is an event, which checks."""
+        if not self._is_unshelve:
+            return False
+        self._target_cell(self.context, self.instance)
+        return fence.refuses(self.context, self.instance.uuid, 'the unshelve')
 
     def _read_allocations(self) -> None:
         """An evacuation or unshelve adds its claim to the server's own.

@@ -7,7 +7,7 @@ another. The API serves no RPC: it keeps renewing a row among the leases.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 import contextlib
 from importlib import metadata
 import json
@@ -30,9 +30,14 @@ CONF = cfg.CONF
 
 #: The argument of the ping, and the key that a protected service adds.
 QUESTION = 'saferaces'
+#: As the argument, also asks what the worker is working on.
+WORK = 'saferaces-work'
 API_PREFIX = 'api:'
 #: Seconds between renewals.
 API_BEAT = 10
+
+# The servers of each operation that this worker is running.
+_work: dict[object, Collection[str]] = {}
 
 
 def _introduce(service: str) -> dict[str, object]:
@@ -50,6 +55,7 @@ class _ProtectedName(str):
     """Carries our answer, as Nova gives its ping endpoint only this name."""
 
     introduction: dict[str, object]
+    workers: int
 
 
 def ping(
@@ -59,16 +65,34 @@ def ping(
     arg: object,
 ) -> dict[str, object]:
     answer = stock(endpoint, context, arg)
-    if arg == QUESTION and isinstance(endpoint.service_name, _ProtectedName):
-        answer[QUESTION] = endpoint.service_name.introduction
+    name = endpoint.service_name
+    if isinstance(name, _ProtectedName) and arg == QUESTION:
+        answer[QUESTION] = name.introduction
+    elif isinstance(name, _ProtectedName) and arg == WORK:
+        answer[QUESTION] = {
+            'worker': name.introduction['worker'],
+            'workers': name.workers,
+            'working_on': [u for some in _work.copy().values() for u in some],
+        }
     return answer
 
 
-def answer_pings(manager: Manager) -> None:
+def answer_pings(manager: Manager, workers: int = 1) -> None:
     """Call it in each worker, before Nova starts its RPC server."""
     name = _ProtectedName(manager.service_name)
-    name.introduction = _introduce(name)
+    name.introduction, name.workers = _introduce(name), workers
     manager.service_name = name
+
+
+@contextlib.contextmanager
+def working_on(instance_uuids: Collection[str]) -> Iterator[None]:
+    """Keeps recovery from taking these servers' operation for dead."""
+    token = object()
+    _work[token] = instance_uuids
+    try:
+        yield
+    finally:
+        del _work[token]
 
 
 class ApiAnnouncement:

@@ -71,13 +71,13 @@ class Lease:
     ) -> None:
         self.name = name
         self.owner = f'{CONF.host[:200]}:{os.getpid()}:{uuid.uuid4().hex}'
-        self._note = note
+        self.note = note
         self.term = term or CONF.saferaces.lease_term
         self._term = engine.milliseconds(self.term)
         self._ours = {'our_name': name, 'our_owner': self.owner}
 
     def try_acquire(self) -> bool:
-        values = {**self._ours, 'term': self._term, 'our_note': self._note}
+        values = {**self._ours, 'term': self._term, 'our_note': self.note}
         try:
             try:
                 engine.change(_CREATE, **values)

@@ -14,7 +14,8 @@ CONF = cfg.CONF
 CONFLICT = 'conflict'
 DUPLICATE_ABSORBED = 'duplicate_absorbed'
 STALE_VIEW_CORRECTED = 'stale_view_corrected'
-EVENTS = (CONFLICT, DUPLICATE_ABSORBED, STALE_VIEW_CORRECTED)
+RECOVERY = 'recovery'
+LATE_MESSAGE_REFUSED = 'late_message_refused'
 
 _recorder: Any = None
 
@@ -31,7 +32,7 @@ def phase(name: str) -> Iterator[None]:
 
 
 def count(event: str, amount: int = 1) -> None:
-    """`event` is one of EVENTS."""
+    """`event` is one of this module's constants."""
     if _recorder and amount:
         _recorder.record('events', event, amount)
 

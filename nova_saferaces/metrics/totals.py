@@ -34,6 +34,14 @@ _COUNTERS = {
         'saferaces_stale_views_corrected',
         'Cached aggregates or candidates that a check found out of date.',
     ),
+    metrics.RECOVERY: (
+        'saferaces_recoveries',
+        'Operations ended or sent again, and allocations mended after one.',
+    ),
+    metrics.LATE_MESSAGE_REFUSED: (
+        'saferaces_late_messages_refused',
+        'Steps that were refused because recovery had ended their request.',
+    ),
 }
 _HISTOGRAMS = {
     'phases': ('saferaces_phase_seconds', 'Time spent scheduling.', 'phase'),

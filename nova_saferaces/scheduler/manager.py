@@ -21,6 +21,7 @@ from nova_saferaces import metrics
 from nova_saferaces.compat import patches
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import outages
+from nova_saferaces.recovery import recoverer
 from nova_saferaces.recovery import sweep
 from nova_saferaces.scheduler import memory
 from nova_saferaces.scheduler import resend_server
@@ -37,6 +38,7 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
         driver_class: type,
         host_manager_class: type,
         audit: Callable[[RequestContext], None],
+        mend: recoverer.Mend,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -52,6 +54,7 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
             self._driver = driver_class(self)
             self._driver._assemble()
         self._sweeper = sweep.Sweeper(switches)
+        self._recoverer = recoverer.Recoverer(switches, mend)
         self._audit_if_due = audit
         self._topic: resend_server.Topic | None = None
 
@@ -139,6 +142,7 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
 
     @periodic_task.periodic_task(spacing=sweep.Sweeper.TICK)
     def _sweep(self, context: RequestContext) -> None:
+        self._recoverer.run_if_due(context)
         self._sweeper.run_if_due(context)
 
     @periodic_task.periodic_task(spacing=60)

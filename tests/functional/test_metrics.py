@@ -25,7 +25,7 @@ class MetricsTest(base.Cloud):
         self.useFixture(fixtures.MockPatchObject(metrics, '_recorder', tally))
 
         def events():
-            return [tally['events', event] for event in metrics.EVENTS]
+            return [tally['events', event] for event in EVENTS]
 
         spec, servers = self.spec(), base.new_uuids(1)
         self.select(spec, servers)

@@ -21,6 +21,7 @@ import oslo_messaging as messaging
 from nova_saferaces import conf
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import leases
+from nova_saferaces.recovery import recoverer
 from tests.functional import base
 from tests.functional import faults
 
@@ -102,6 +103,18 @@ class Switches(base.Cloud):
     def select_one(self, **fields):
         answer = self.select(self.spec(**fields), base.new_uuids(1))
         return base.first_hosts(answer)[0]
+
+    def has_recover_operations(self):
+        with mock.patch.object(
+            conductor_rpcapi.ComputeTaskAPI, 'schedule_and_build_instances'
+        ):
+            server = self.ask_to_boot().json()['server']
+        recovery = self.schedulers[0].manager._recoverer
+        with mock.patch.object(recoverer, '_wait_for', return_value=0):
+            recovery.run(self.new_context())
+        status = self.api.get_server(server['id'])['status']
+        self.api.delete_server(server['id'])
+        return status == 'ERROR'
 
     def has_serialize_aggregates(self):
         aggregate = self._create_aggregate('locked')

@@ -7,6 +7,7 @@ from concurrent import futures
 import contextlib
 import dataclasses
 import datetime
+import functools
 import time
 from typing import Any, TypeVar
 
@@ -18,10 +19,10 @@ import sqlalchemy as sa
 from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import providers
 from nova_saferaces.cloud import sizes
+from nova_saferaces.cloud.records import Record
+from nova_saferaces.cloud.records import Records
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
-from nova_saferaces.tools.audit.records import Record
-from nova_saferaces.tools.audit.records import Records
 
 T = TypeVar('T')
 R = TypeVar('R')
@@ -84,12 +85,16 @@ class Cloud:
         self.pace = pace
         self.cells = cells.AllCells(context)
         self.records = Records(self.cells)
-        listed = providers.find(context, patience=PATIENCE)
-        nodes = self.cells.nodes(with_deleted=True)
-        self.topology = providers.Topology(nodes, listed)
         #: False on a stock cloud, where nothing here creates them.
         self.has_our_tables = schema.version() is not None
         self.grace = grace
+        #: The servers to which the grace period does not apply.
+        self.overdue: set[str] = set()
+
+    @functools.cached_property
+    def topology(self) -> providers.Topology:
+        listed = providers.find(self.context, patience=PATIENCE)
+        return providers.Topology(self.cells.nodes(with_deleted=True), listed)
 
     def is_recent(self, moment: datetime.datetime | None) -> bool:
         # Timestamps are rounded, so the newest can lie in the future.

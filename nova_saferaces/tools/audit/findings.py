@@ -44,3 +44,5 @@ class Report(NamedTuple):
     servers: int
     #: Servers and consumers that were busy, or changed too lately to judge.
     left_alone: int
+    #: Those of them that would be findings, were it not for the grace period.
+    hidden: int

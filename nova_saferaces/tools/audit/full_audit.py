@@ -17,16 +17,20 @@ from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import KINDS
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.findings import Report
+from nova_saferaces.tools.audit.stuck import Stuck
 from nova_saferaces.tools.audit.usage import Usage
 from nova_saferaces.tools.audit.verdicts import Case
 from nova_saferaces.tools.audit.verdicts import Judge
 
 
 def run(cloud: Cloud) -> Report:
+    stuck = Stuck(cloud)
     usage = Usage(cloud)
     held, overused = usage.scan()
+    cloud.overdue = stuck.overdue()
     report = _of_servers(cloud, held)
     found = report.findings
+    found[:] = map(stuck.with_next_step, found)
     found += usage.without_consumer(overused)
     found += aggregates.differences(cloud)
     found += aggregates.hosts_in_two_zones()
@@ -42,7 +46,7 @@ def _of_servers(cloud: Cloud, held: Mapping[str, Amounts]) -> Report:
         live.update(page)
         cloud.pace.step(f'Listing servers: {len(live)}')
     others = _by_owner(cloud, {c: held[c] for c in held if c not in live})
-    findings, left_alone = [], 0
+    findings, left_alone, hidden = [], 0, 0
     chunks = list(engine.chunks(sorted({*live, *others})))
     for chunk in cloud.pace.walk('Checking servers', chunks):
         suspects = []
@@ -53,17 +57,19 @@ def _of_servers(cloud: Cloud, held: Mapping[str, Amounts]) -> Report:
                 continue
             # With no flavor to go by, whatever needs one is a suspect.
             found = Judge(case, cloud.topology, lambda _: None).verdict()
-            if found and not cloud.is_recent(record.changed_at):
+            if found and is_old(cloud, case):
                 suspects.append(case)
-            elif found or record.is_busy:
+            elif found:
+                hidden += 1
+            elif record.is_busy:
                 left_alone += 1
         steady = [c for c in read_again(cloud, suspects) if is_old(cloud, c)]
-        left_alone += len(suspects) - len(steady)
+        hidden += len(suspects) - len(steady)
         for case in steady:
             if (found := judge(cloud, case)) and _can_be_judged(cloud, case):
                 findings.append(found)
             cloud.pace.step()
-    return Report(findings, len(live), left_alone)
+    return Report(findings, len(live), left_alone + hidden, hidden)
 
 
 def _by_owner(cloud: Cloud, held: dict[str, Amounts]) -> dict[str, list[str]]:
@@ -110,6 +116,8 @@ def read_again(cloud: Cloud, cases: Sequence[Case]) -> list[Case]:
 
 
 def is_old(cloud: Cloud, case: Case) -> bool:
+    if case.record.uuid in cloud.overdue and case.record.is_busy:
+        return True
     times = [each.changed_at for each in case.consumers.values()]
     return not any(map(cloud.is_recent, [case.record.changed_at, *times]))
 

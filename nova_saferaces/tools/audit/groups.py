@@ -9,10 +9,10 @@ import json
 from nova.db.api import models as api_models
 import sqlalchemy as sa
 
+from nova_saferaces.cloud.records import Record
 from nova_saferaces.db import engine
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
-from nova_saferaces.tools.audit.records import Record
 
 _GROUPS = api_models.InstanceGroup.__table__
 _MEMBERS = api_models.InstanceGroupMember.__table__

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import json
 import os
-import threading
 import time
 
 from nova.context import RequestContext
@@ -14,8 +13,9 @@ from oslo_log import log as logging
 
 from nova_saferaces import error_messages
 from nova_saferaces import errors
-from nova_saferaces import metrics
+from nova_saferaces import threads
 from nova_saferaces.cloud import cells
+from nova_saferaces.coordination import finding_counts
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 from nova_saferaces.tools.audit import findings
@@ -30,8 +30,7 @@ LOG = logging.getLogger(__name__)
 
 #: Held during an audit.
 RUNNING = 'audit'
-#: Taken at its end for audit_interval, with the counts as its note.
-RESTING = 'audit-interval'
+RESTING = finding_counts.AUDIT
 
 # Seconds in which a restarted cloud catches up with its own work.
 _WARM_UP = 300
@@ -47,23 +46,16 @@ _MOST_LOGGED = 20
 class Auditor:
     def __init__(self) -> None:
         self._due: float | None = None
-        self._thread: threading.Thread | None = None
+        self._background = threads.OneAtATime('audit')
 
     def run_if_due(self, context: RequestContext) -> None:
         """Returns at once."""
         if self._due is None:
             # Not in __init__: a worker may be forked long after that.
             self._due = time.monotonic() + _WARM_UP
-        if (
-            CONF.saferaces.periodic_audit == 'off'
-            or time.monotonic() < self._due
-            or (self._thread and self._thread.is_alive())
-        ):
-            return
-        self._thread = threading.Thread(
-            target=self._run, args=(context,), name='audit', daemon=True
-        )
-        self._thread.start()
+        is_on = CONF.saferaces.periodic_audit != 'off'
+        if is_on and time.monotonic() >= self._due:
+            self._background.start(lambda: self._run(context))
 
     def _run(self, context: RequestContext) -> None:
         try:
@@ -92,19 +84,15 @@ def run(context: RequestContext) -> None:
     try:
         if not _is_resting():
             counts = _audit(context, Pace(renew, _REST))
-            metrics.set_findings(counts)
             interval = CONF.saferaces.audit_interval
             leases.Lease(RESTING, json.dumps(counts), interval).try_acquire()
+            finding_counts.publish()
     finally:
         lease.release()
 
 
 def _is_resting() -> bool:
-    note = leases.live(RESTING).get(RESTING)
-    if note:
-        # So that every scheduler reports the newest audit, whoever ran it.
-        metrics.set_findings(json.loads(note))
-    return bool(note)
+    return RESTING in leases.live(RESTING)
 
 
 def _audit(context: RequestContext, pace: Pace) -> dict[str, int]:

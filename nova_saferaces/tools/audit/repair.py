@@ -16,6 +16,8 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import providers
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db.leases import Lease
+from nova_saferaces.recovery import overdue
+from nova_saferaces.recovery.plans import Step
 from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import full_audit
 from nova_saferaces.tools.audit import repair_journal
@@ -42,8 +44,6 @@ NOT_TRIED = 'not-tried'
 
 #: One of those, and its detail.
 Result = Tuple[str, str]
-
-_STUCK = ('stuck-in-scheduling', 'stuck-operation')
 
 
 class Outcome(NamedTuple):
@@ -95,6 +95,9 @@ class Repair:
     consumers: Collection[str] = ()
     give_up: Collection[str] = ()
 
+    def __post_init__(self) -> None:
+        self._stuck = stuck.Stuck(self.cloud)
+
     def run(self, found: Sequence[Finding]) -> list[Outcome]:
         with self.log or contextlib.nullcontext():
             return run_steps(
@@ -131,16 +134,17 @@ class Repair:
                 raise errors.ConcurrentChange()
         now = full_audit.judge(cloud, case, is_named)
         done = []
-        if now and now.kind in _STUCK and is_named:
+        if now and now.kind in overdue.KINDS and is_named:
+            step = self._stuck.give_up(now, self.log)
             if not self.log:
                 plan = 'End the operation, then mend what the server holds'
                 return PLANNED, plan
-            stuck.give_up(cloud, now, self.log)
             done.append('Ended the operation')
             record = cloud.records.read_one(finding.subject)
             case = self._read_again(case._replace(record=record))
-            # That it is over says nothing of where its guest is.
-            now = full_audit.judge(cloud, case)
+            # Only a roll-back shows where its guest is.
+            now = full_audit.judge(cloud, case, step is Step.ROLL_BACK)
+            now = now and self._stuck.with_next_step(now)
         if not now:
             return (DONE, done[0]) if done else (NOT_NEEDED, 'It is right now')
         detail = '. '.join([*done, now.remedy])

@@ -115,6 +115,16 @@ class Writer(contextlib.AbstractContextManager):
         return file
 
 
+class Discard(Writer):
+    """For recovery, which logs what it does and is not undone."""
+
+    def __init__(self) -> None:
+        super().__init__(os.devnull, lambda _: None)
+
+    def _append(self, line: Entry) -> None:
+        pass
+
+
 def read(path: str, on_cut: Callable[[str], None]) -> list[Entry]:
     """The entries whose writes may have been made, oldest first."""
     lines = _lines_after_header(path)

@@ -8,13 +8,13 @@ from nova_saferaces import errors
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import providers
+from nova_saferaces.cloud import rows
+from nova_saferaces.cloud.records import Record
 from nova_saferaces.coordination import aggregate_sync
+from nova_saferaces.recovery import burial
 from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import repair
-from nova_saferaces.tools.audit import rows
-from nova_saferaces.tools.audit import stuck
 from nova_saferaces.tools.audit.cloud import Cloud
-from nova_saferaces.tools.audit.records import Record
 from nova_saferaces.tools.audit.repair_journal import Entry
 
 
@@ -90,7 +90,7 @@ def _rows(cloud: Cloud, entry: Entry) -> bool:
         {**each, 'before': each['after'], 'after': each['before']}
         for each in reversed(entry['rows'])
     ]
-    if rows.are_made(cloud, entry['database'], changes):
+    if rows.are_made(cloud.cells, entry['database'], changes):
         return False
     server = _unmoved(cloud, entry).live
     reopened = [
@@ -103,7 +103,7 @@ def _rows(cloud: Cloud, entry: Entry) -> bool:
             'An evacuation is never reopened: its source would destroy the '
             'guest at its next start'
         )
-    rows.write(cloud, entry['database'], changes)
+    rows.write(cloud.cells, entry['database'], changes)
     return True
 
 
@@ -113,7 +113,7 @@ def _burial(cloud: Cloud, entry: Entry) -> bool:
         return False
     if record.cell or not record.has_build_request:
         raise errors.ConcurrentChange()
-    stuck.remove_copy(cloud, record.uuid)
+    burial.remove_unmapped_copy(cloud.cells, record.uuid)
     return True
 
 

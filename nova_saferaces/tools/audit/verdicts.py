@@ -10,12 +10,13 @@ from nova_saferaces.claims import rules
 from nova_saferaces.cloud.allocations import Allocations
 from nova_saferaces.cloud.allocations import Amounts
 from nova_saferaces.cloud.providers import Topology
+from nova_saferaces.cloud.records import UNSETTLED
+from nova_saferaces.cloud.records import Record
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.cloud.sizes import Size
+from nova_saferaces.recovery import plans
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.findings import Kind
-from nova_saferaces.tools.audit.records import UNSETTLED
-from nova_saferaces.tools.audit.records import Record
 
 # The task states in which Nova claims, moves or frees an allocation. Others,
 # such as a snapshot's, can rightly last for hours.
@@ -83,17 +84,14 @@ class Judge:
         return Finding(kind, uuid, problem, evidence, plan, True, case)
 
     def _of_busy(self, server: Server | None) -> _Fault | None:
-        give_up = (
-            f'Once sure that no service is still at work on it: '
-            f'repair --give-up {self._uuid}'
-        )
+        wait = 'Wait, or reset the state of the server'
         if (
             not server
             or self._record.has_build_request
             or (server.vm_state == 'building' and not server.host)
         ):
             problem = 'The build has neither reached a host nor failed'
-            return 'stuck-in-scheduling', problem, give_up
+            return 'stuck-in-scheduling', problem, wait
         if _awaits_confirmation(server):
             if self._held and server.open_migrations[0].uuid in self._sources:
                 return None
@@ -112,7 +110,7 @@ class Judge:
             problem = (
                 'A build, rebuild, move, shelve or delete stopped half way'
             )
-            return 'stuck-operation', problem, give_up
+            return 'stuck-operation', problem, wait
         advice = (
             f'Wait for {server.task_state} to end, or reset the state of the '
             f'server; then run repair'
@@ -184,7 +182,7 @@ class Judge:
             remedy: _Remedy = (
                 f'A live migration failed, so the guest may be on either '
                 f'host. If it is on {server.host}: '
-                f'repair --give-up {self._uuid}'
+                f'{plans.give_up_command(self._uuid)}'
             )
         elif not own and server.nodename in topology.bare_metal:
             remedy = (

@@ -91,7 +91,9 @@ class ServiceReport:
             url = cell.transport_url
             if url not in self._brokers:
                 self._brokers[url] = broker.Broker(url, self.timeout)
-            if service.host in control_hosts or not _is_own_database(cell):
+            if service.host in control_hosts or not cells.is_own_database(
+                cell
+            ):
                 routes = []
             name = f'the message broker of {_name_of(cell)}'
             if not routes or url != CONF.transport_url:
@@ -156,20 +158,6 @@ def _services_in(
         )
         for row in cells.rows(context, query)
     ]
-
-
-def _is_own_database(cell: objects.CellMapping) -> bool:
-    """Whether the services that read this nova.conf register in the cell."""
-
-    def address(url: str) -> tuple[object, ...]:
-        parsed = sa.engine.make_url(url)
-        return parsed.host, parsed.port, parsed.database
-
-    try:
-        ours = address(CONF.database.connection)
-        return ours == address(cell.database_connection)
-    except (sa.exc.ArgumentError, ValueError):
-        return False
 
 
 def _name_of(cell: objects.CellMapping) -> str:

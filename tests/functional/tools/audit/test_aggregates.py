@@ -2,11 +2,14 @@ import fixtures
 from nova import objects
 from nova.virt import fake
 
+from nova_saferaces.api.aggregates import AggregateAPI
 from tests.functional import faults
 from tests.functional.base import HOST
 from tests.functional.base import new_uuids
 from tests.functional.base import only_on_stock
 from tests.functional.tools.audit import base
+
+STOCK_CHECK = 'ensure_no_instances_need_to_move_az_when_host_removed'
 
 
 class Aggregates(base.Audited):
@@ -164,3 +167,30 @@ class Aggregates(base.Audited):
         )
         self.wire.on(base.is_write, faults.down)
         self.assertEqual(['manual'] * 3, list(self.repair().values()))
+
+
+class TwoZones(base.Audited):
+    HOSTS = 2
+
+    def add_to_zone(self, zone):
+        """As the second of two stock calls that overlapped did."""
+        body = {'aggregate': {'name': zone, 'availability_zone': zone}}
+        number = self.api.post_aggregate(body)['id']
+        objects.Aggregate.get_by_id(self.context, number).add_host('host0')
+        return number
+
+    def leave(self, aggregate):
+        action = {'remove_host': {'host': 'host0'}}
+        return self.change_aggregate(aggregate, **action).status_code
+
+    def test_the_remedy_works_for_a_host_that_has_servers(self):
+        east = self.add_to_zone('east')
+        self.assertEqual(
+            'ACTIVE', self.boot(availability_zone='east')['status']
+        )
+        west = self.add_to_zone('west')
+        self.assertIn(('two-zones', 'host0'), self.audit())
+        if hasattr(AggregateAPI.__base__, STOCK_CHECK):
+            self.assertEqual(409, self.leave(east))
+        self.assertEqual(200, self.leave(west))
+        self.assertNotIn(('two-zones', 'host0'), self.audit())

@@ -1,5 +1,6 @@
 from nova.tests import fixtures as nova_fixtures
 
+from nova_saferaces.conductor import builds
 from tests.functional import interleave
 from tests.functional.base import only_on_stock
 from tests.functional.tools.audit import base
@@ -20,7 +21,6 @@ class Stuck(base.Audited):
         gate.wait_until_reached()
         return server, gate
 
-    @only_on_stock
     def test_only_named_operations_are_ended_and_undo_brings_them_back(self):
         resizing, living = self.boot_on('host0'), self.boot_on('host0')
         rpc = self.tasks.compute_rpcapi
@@ -90,11 +90,7 @@ class Stuck(base.Audited):
         self.assertEqual([volume], [each['id'] for each in attached])
         # A conductor that was only slow builds nothing.
         late = interleave.Gate()
-        self.wrap(
-            self.tasks.report_client,
-            'delete_allocation_for_instance',
-            late.after,
-        )
+        self.wrap(builds.FirstBuild, '_free_deleted', late.after)
         stalled.open()
         late.wait_until_reached()
         late.open()
@@ -104,42 +100,26 @@ class Stuck(base.Audited):
         self.act(resizing, 'migrate')
         self.assertEqual('VERIFY_RESIZE', self.settled(resizing)['status'])
 
-    def test_giving_up_never_risks_a_guest(self):
-        living, evacuee = self.boot_on('host0'), self.boot_on('host2')
-        lost = [
-            self.cut_off(self.computes['host0'].driver, 'live_migration'),
-            self.cut_off(self.tasks.compute_rpcapi, 'rebuild_instance'),
-            self.cut_off(self.tasks.compute_rpcapi, 'build_and_run_instance'),
-        ]
-        self.act(
-            living,
-            'os-migrateLive',
-            {'host': 'host1', 'block_migration': 'auto'},
-        )
-        made = self.ask_to_boot(availability_zone='nova:host2')
-        queued = made.json()['server']['id']
-        self.until(lambda: lost[0] and lost[2])
-        self.set_service('host2', forced_down=True)
-        self.act(evacuee, 'evacuate', {})
-        self.until(lambda: lost[1])
-        living, evacuee = living['id'], evacuee['id']
+    def test_an_evacuation_is_never_reopened(self):
+        server = self.boot_on('host0')
+        lost = self.cut_off(self.tasks.compute_rpcapi, 'rebuild_instance')
+        self.set_service('host0', forced_down=True)
+        self.act(server, 'evacuate', {})
+        self.until(lambda: lost)
+        uuid = server['id']
+        self.assertEqual({uuid: 'done'}, self.repair('--give-up', uuid))
+        self.assertEqual({uuid: {'host0': FLAVOR}}, self.holdings())
+        # It would have host0 destroy the only copy.
+        self.assertEqual('refused', self.undo()[uuid])
+        self.assertEqual(['error'], self.migrations(server))
 
-        # The live migration's guest may be on either host, and the down host
-        # may yet build what is in its queue.
-        self.assertEqual(
-            {living: 'manual', evacuee: 'done', queued: 'refused'},
-            self.repair(
-                *(f'--give-up={s}' for s in (living, evacuee, queued))
-            ),
+    @only_on_stock
+    def test_a_stock_cloud_has_no_fence(self):
+        lost = self.cut_off(
+            self.tasks.compute_rpcapi, 'build_and_run_instance'
         )
-        first = self.journal
-        held = self.holdings()
-        self.assertEqual({'host1': FLAVOR}, held[living])
-        self.assertEqual({'host2': FLAVOR}, held[evacuee])
-        self.assertEqual('manual', self.repair()[living])
-        self.assertEqual('done', self.repair('--give-up', living)[living])
-        self.assertEqual({'host0': FLAVOR}, self.holdings()[living])
-
-        # Reopened, the evacuation would have host2 destroy its only copy.
-        self.assertEqual('refused', self.undo(first)[evacuee])
-        self.assertEqual(['error'], self.migrations({'id': evacuee}))
+        uuid = self.ask_to_boot().json()['server']['id']
+        self.until(lambda: lost)
+        (row,) = self.command('repair', '--give-up', uuid)
+        self.assertEqual('refused', row['Outcome'])
+        self.assertIn('is stock', row['Detail'])

@@ -7,11 +7,11 @@ from nova_saferaces.cloud.allocations import Allocations
 from nova_saferaces.cloud.cells import Node
 from nova_saferaces.cloud.providers import Provider
 from nova_saferaces.cloud.providers import Topology
+from nova_saferaces.cloud.records import Record
 from nova_saferaces.cloud.servers import Migration
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.cloud.sizes import Size
 from nova_saferaces.tools.audit import verdicts
-from nova_saferaces.tools.audit.records import Record
 
 SMALL = {'VCPU': 1, 'MEMORY_MB': 64}
 LARGE = {'VCPU': 4, 'MEMORY_MB': 256}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 import datetime
 from typing import Any, Dict
 
@@ -11,8 +11,8 @@ import sqlalchemy as sa
 
 from nova_saferaces import errors
 from nova_saferaces.cloud import servers
+from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.db import engine
-from nova_saferaces.tools.audit.cloud import Cloud
 
 #: In place of a cell's UUID.
 API = 'api'
@@ -44,24 +44,36 @@ def as_values(row: sa.Row) -> Values:
     }
 
 
-def write(cloud: Cloud, database: str, changes: Sequence[Values]) -> None:
-    """Make all the changes, or none and raise ConcurrentChange."""
+def write(
+    every: AllCells,
+    database: str,
+    changes: Sequence[Values],
+    also: Callable[[sa.Connection], None] | None = None,
+) -> None:
+    """Make all the changes, or none and raise ConcurrentChange.
+
+    `also` is run after them, in the same transaction.
+    """
 
     def work(conn: sa.engine.Connection) -> None:
         for each in changes:
             if conn.execute(_statement(each)).rowcount != 1:
                 raise errors.ConcurrentChange()
+        if also:
+            also(conn)
 
     try:
         if database == API:
             engine.write(work)
         else:
-            cloud.cells.write(database, work)
+            every.write(database, work)
     except db_exc.DBDuplicateEntry:
         raise errors.ConcurrentChange() from None
 
 
-def are_made(cloud: Cloud, database: str, changes: Sequence[Values]) -> bool:
+def are_made(
+    every: AllCells, database: str, changes: Sequence[Values]
+) -> bool:
     for each in changes:
         table = _table(each)
         # A whole row is known by its key.
@@ -72,7 +84,7 @@ def are_made(cloud: Cloud, database: str, changes: Sequence[Values]) -> bool:
         found = (
             engine.rows(query)
             if database == API
-            else cloud.cells.rows(query, [database])
+            else every.rows(query, [database])
         )
         if bool(found) != (each['after'] is not None):
             return False

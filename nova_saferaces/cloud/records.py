@@ -47,6 +47,8 @@ class Record:
     server: Server | None = None
     #: Whether it lives outside its own cell, as in a cross-cell resize.
     has_twin: bool = False
+    #: The cells in which it has a record that is not deleted.
+    live_in: tuple[str, ...] = ()
     is_archived: bool = False
     #: False if a cell that might have it did not answer.
     is_complete: bool = True
@@ -67,6 +69,7 @@ class Record:
                 or server.task_state
                 or server.vm_state in UNSETTLED
                 or server.open_migrations
+                or (server.vm_state == 'shelved_offloaded' and server.host)
             )
         )
 
@@ -89,9 +92,9 @@ class Record:
             key=lambda s: (s.deleted, s.cell_uuid != self.cell, s.cell_uuid),
         )
         homes = (self.cell or self.server.cell_uuid, CELL0)
-        self.has_twin = any(
-            not (s.deleted or s.cell_uuid in homes) for s in copies
-        )
+        live = sorted(str(s.cell_uuid) for s in copies if not s.deleted)
+        self.live_in = tuple(live)
+        self.has_twin = any(cell not in homes for cell in live)
 
     def touch(self, *times: datetime.datetime | None) -> None:
         self.changed_at = max(

@@ -1,0 +1,239 @@
+"""The periodic look for interrupted operations, and the wait before it acts.
+
+The fence makes ending any operation safe. The wait is there so that only dead
+ones are ended: it runs only while every service that could have the operation
+or its message says that it does not.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Collection, Sequence
+import datetime
+import json
+import time
+from typing import NamedTuple, Protocol
+
+from nova.context import RequestContext
+from oslo_config import cfg
+from oslo_log import log as logging
+
+from nova_saferaces import conf
+from nova_saferaces import error_messages
+from nova_saferaces import errors
+from nova_saferaces import threads
+from nova_saferaces.cloud import cells
+from nova_saferaces.coordination import finding_counts
+from nova_saferaces.db import leases
+from nova_saferaces.db import outages
+from nova_saferaces.db import schema
+from nova_saferaces.recovery import aftercare
+from nova_saferaces.recovery import conductors
+from nova_saferaces.recovery import endings
+from nova_saferaces.recovery import operations
+from nova_saferaces.recovery import overdue
+from nova_saferaces.recovery import plans
+from nova_saferaces.recovery.hosts import Hosts
+from nova_saferaces.recovery.operations import Operation
+
+CONF = cfg.CONF
+LOG = logging.getLogger(__name__)
+
+# Its source host destroys the guest if it returns while the migration is open.
+_EVACUATION_SHARE = 0.25
+
+
+class Mend(Protocol):
+    def __call__(
+        self,
+        context: RequestContext,
+        uuids: Collection[str],
+        grace: float,
+        is_rolled_back: bool = False,
+    ) -> Collection[str]:
+        """Put idle servers' allocations right. Returns those it judged."""
+
+
+class _Wait(NamedTuple):
+    op: Operation
+    since: float
+    last_seen: float
+
+
+class Recoverer:
+    """One worker of all the schedulers looks, for as long as it lives."""
+
+    def __init__(
+        self,
+        switches: conf.Switches,
+        mend: Mend,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._acts = switches.recover_operations
+        self._mend = mend
+        self._clock = clock
+        self._lease: leases.Lease | None = None
+        self._background = threads.OneAtATime('recovery')
+        self._due: float | None = None
+        self._waits: dict[str, _Wait] = {}
+        # When each server had last changed, as its allocations were judged.
+        self._judged: dict[str, datetime.datetime] = {}
+        # What was last logged about each operation that is stuck.
+        self._said: dict[str, str] = {}
+
+    def run_if_due(self, context: RequestContext) -> None:
+        """Returns at once."""
+        is_due = self._due is not None and self._clock() >= self._due
+        if is_due or self._due is None:
+            self._due = self._clock() + CONF.saferaces.sweep_interval
+        if is_due:
+            self._background.start(lambda: self.run(context))
+
+    def run(self, context: RequestContext) -> None:
+        """Look once, unless another worker does. Never raises."""
+        # A look that fails starts every wait anew.
+        waits, self._waits = self._waits, {}
+        try:
+            with outages.not_waiting(), cells.in_background():
+                schema.ensure()
+                # Made here, since a lease's owner is this process.
+                self._lease = self._lease or leases.Lease(
+                    finding_counts.RECOVERY, term=_longest_gap()
+                )
+                if self._lease.try_acquire():
+                    self._look(context, self._lease, waits)
+                finding_counts.publish()
+        except Exception as error:
+            cause = error_messages.describe(error)
+            LOG.warning('Recovery will try again: %s', cause)
+
+    def _look(
+        self,
+        context: RequestContext,
+        lease: leases.Lease,
+        waits: dict[str, _Wait],
+    ) -> None:
+        every = cells.AllCells(context)
+        found, hosts = operations.find(every), Hosts(context, every)
+        # Most are only under way, and cost no question to any service.
+        least = min(CONF.saferaces.sweep_interval, _wait_for('evacuation'))
+        still = [op for op in found if op.idle_for >= least]
+        obstacles = self._obstacles(every, hosts, still)
+        due = [
+            op
+            for op in still
+            if op.uuid not in obstacles and self._has_waited(op, waits)
+        ]
+        ended = {op.uuid for op in due if self._end(context, every, op, lease)}
+        left = [op for op in still if op.uuid not in ended]
+        lease.note = json.dumps(self._report(hosts, left, obstacles))
+        if lease.try_acquire() and self._acts:
+            self._mend_after_failures(context, every)
+
+    def _obstacles(
+        self, every: cells.AllCells, hosts: Hosts, ops: Sequence[Operation]
+    ) -> dict[str, str]:
+        """Why each of those that may be alive cannot be ended."""
+        roll_call, found = conductors.RollCall(every), {}
+        for op in ops:
+            if advice := plans.of(op).advice:
+                found[op.uuid] = advice
+            elif not self._acts:
+                found[op.uuid] = 'recover_operations is off'
+            elif why := _may_be_alive(op, roll_call.about(op.cell), hosts):
+                found[op.uuid] = why
+        quiet = [op for op in ops if op.uuid not in found]
+        hosts.ping(quiet)
+        for op in quiet:
+            if host := hosts.that_is_silent(op):
+                found[op.uuid] = f'{host} did not answer'
+        return found
+
+    def _has_waited(self, op: Operation, waits: dict[str, _Wait]) -> bool:
+        now, wait = self._clock(), waits.get(op.uuid)
+        if not wait or wait.op != op or now - wait.last_seen > _longest_gap():
+            wait = _Wait(op, now, now)
+        self._waits[op.uuid] = wait._replace(last_seen=now)
+        return now - wait.since >= _wait_for(op.kind)
+
+    def _end(
+        self,
+        context: RequestContext,
+        every: cells.AllCells,
+        op: Operation,
+        lease: leases.Lease,
+    ) -> bool:
+        step = plans.of(op).step
+        if not step or not lease.renew():
+            return False
+        try:
+            endings.Ending(every, op).take(step)
+            if step is not plans.Step.RESEND:
+                self._mend(context, [op.uuid], 0, step is plans.Step.ROLL_BACK)
+                aftercare.watch_for_late_claim(context, op)
+        except errors.ConcurrentChange:
+            return False
+        except Exception as error:
+            # One odd server must not keep the others waiting.
+            cause = error_messages.describe(error)
+            LOG.warning('Recovery of %s will try again: %s', op.uuid, cause)
+            return False
+        return True
+
+    def _report(
+        self, hosts: Hosts, ops: Sequence[Operation], obstacles: dict[str, str]
+    ) -> dict[str, int]:
+        """Log each stuck operation once, and count them as the audit does."""
+        grace = CONF.saferaces.audit_grace
+        stuck = [
+            op
+            for op in ops
+            if op.idle_for >= grace or overdue.is_overdue(op, hosts)
+        ]
+        said = {op.uuid: obstacles.get(op.uuid, '') for op in stuck}
+        for op in stuck:
+            if said[op.uuid] and said[op.uuid] != self._said.get(op.uuid):
+                text = 'The %s of server %s is stuck: %s'
+                LOG.warning(text, op.kind, op.uuid, said[op.uuid])
+        self._said = said
+        counts = collections.Counter(overdue.finding_kind(op) for op in stuck)
+        return {kind: counts[kind] for kind in overdue.KINDS}
+
+    def _mend_after_failures(
+        self, context: RequestContext, every: cells.AllCells
+    ) -> None:
+        failed = operations.lately_failed(every)
+        self._judged = {
+            uuid: at
+            for uuid, at in self._judged.items()
+            if failed.get(uuid) == at
+        }
+        new = [uuid for uuid in failed if uuid not in self._judged]
+        grace = CONF.saferaces.recovery_wait
+        for uuid in self._mend(context, new, grace):
+            self._judged[uuid] = failed[uuid]
+
+
+def _longest_gap() -> float:
+    """Between two looks. After a longer one, something has been down."""
+    interval: int = CONF.saferaces.sweep_interval
+    return 2 * interval + 15
+
+
+def _wait_for(kind: str) -> float:
+    wait: float = CONF.saferaces.recovery_wait
+    return wait * _EVACUATION_SHARE if kind == 'evacuation' else wait
+
+
+def _may_be_alive(
+    op: Operation, answer: conductors.Answer, hosts: Hosts
+) -> str | None:
+    if why := answer.doubt or answer.absent:
+        return why
+    if conductor := answer.working_on.get(op.uuid):
+        return f'{conductor} is at work on it'
+    if host := hosts.that_is_down(op):
+        return f'{host} is down, and may have its message'
+    if host := hosts.that_has_it_queued(op):
+        return f'{host} is at work on other builds'
+    return None
