@@ -60,6 +60,30 @@ class AggregateAPI(compute_api.AggregateAPI):
         with _synced(*args, joins=False):
             return super().remove_host_from_aggregate(*args)
 
+    def ensure_no_instances_need_to_move_az_when_host_removed(
+        self, context: RequestContext, aggregate: objects.Aggregate, host: str
+    ) -> None:
+        """Nova would keep a host that has servers in two zones for ever."""
+        if not _may_leave_second_zone(context, aggregate, host):
+            super().ensure_no_instances_need_to_move_az_when_host_removed(
+                context, aggregate, host
+            )
+
+
+def _may_leave_second_zone(
+    context: RequestContext, aggregate: objects.Aggregate, host: str
+) -> bool:
+    """Whether it has another zone, and no server that asked for this one."""
+    zone = aggregate.availability_zone
+    its = objects.AggregateList.get_by_host(context, host) if zone else ()
+    if not {each.availability_zone for each in its} - {zone, None}:
+        return False
+    specs = (
+        objects.RequestSpec.get_by_instance_uuid(context, each.uuid)
+        for each in objects.InstanceList.get_by_host(context, host, [])
+    )
+    return all(spec.availability_zone != zone for spec in specs)
+
 
 def check_lease(session: orm.Session) -> None:
     """Before each commit: stop Nova's own change if our lease is gone."""

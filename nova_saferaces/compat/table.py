@@ -113,6 +113,7 @@ nova.compute.api:AggregateAPI
     delete_aggregate(self, context, aggregate_id)
     add_host_to_aggregate(self, context, aggregate_id, host_name)
     remove_host_from_aggregate(self, context, aggregate_id, host_name)
+    ensure_no_instances_need_to_move_az_when_host_removed?
   use query_client
 nova.scheduler.client.query:SchedulerQueryClient
   override update_aggregates(self, context, aggregates)

@@ -25,7 +25,14 @@ class MetricsTest(base.Cloud):
         self.useFixture(fixtures.MockPatchObject(metrics, '_recorder', tally))
 
         def events():
-            return [tally['events', event] for event in EVENTS]
+            return [
+                tally['events', event]
+                for event in (
+                    metrics.CONFLICT,
+                    metrics.DUPLICATE_ABSORBED,
+                    metrics.STALE_VIEW_CORRECTED,
+                )
+            ]
 
         spec, servers = self.spec(), base.new_uuids(1)
         self.select(spec, servers)

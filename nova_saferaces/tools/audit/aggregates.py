@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 import datetime
+import shlex
 from typing import NamedTuple
 
 from nova.db.api import models as api_models
@@ -77,8 +78,10 @@ def hosts_in_two_zones() -> Iterator[Finding]:
                 '; '.join(
                     sorted(f'in {r.value} by aggregate {r.name}' for r in rows)
                 ),
-                'Keep the zone that its servers asked for, and take it out of '
-                'the others with "openstack aggregate remove host"',
+                f'Run "openstack aggregate remove host AGGREGATE '
+                f'{shlex.quote(rows[0].host)}" for the zone that it should '
+                f'leave. First migrate away the servers that asked for that '
+                f'zone, or all of its servers if the API is not protected',
             )
 
 

@@ -29,7 +29,7 @@ class Slow(base.Recovering):
         self.assert_ledger_matches_servers()
 
     def queue_a_build(self):
-        """Its message is in no host's hands yet. Gives a call that sends it."""
+        """No host has its message yet. Gives a call that sends it."""
         held = self.hold_message(base.TO_HOST, 'build_and_run_instance')
         server = self.start_boot()
         self.until(lambda: held)
