@@ -40,8 +40,7 @@ _LOGS = (
     )
     .select_from(ACTIONS.outerjoin(EVENTS))
     .where(ACTIONS.c.instance_uuid.in_(engine.many('uuids')))
-    # By time, since a cross-cell resize copies the rows in another order.
-    .order_by(ACTIONS.c.created_at, ACTIONS.c.id, EVENTS.c.id)
+    .order_by(ACTIONS.c.id, EVENTS.c.id)
 )
 
 

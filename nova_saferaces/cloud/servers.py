@@ -41,6 +41,8 @@ class Migration:
     destination_node: str | None
     #: Whether the server has been launched since the migration began.
     has_spawned: bool | None = None
+    created_at: datetime.datetime | None = None
+    is_cross_cell: bool | None = None
 
     # Only `read_in_detail` fills these.
     id: int = 0
@@ -158,6 +160,8 @@ _SERVERS = (
         MIGRATIONS.c.source_compute.label('m_source'),
         MIGRATIONS.c.dest_compute.label('m_destination'),
         MIGRATIONS.c.dest_node.label('m_destination_node'),
+        MIGRATIONS.c.created_at.label('m_created_at'),
+        MIGRATIONS.c.cross_cell_move.label('m_is_cross_cell'),
         (INSTANCES.c.launched_at >= MIGRATIONS.c.created_at).label(
             'm_has_spawned'
         ),
@@ -292,6 +296,11 @@ def _read(
                 its['kind'] = its['kind'] or 'migration'
                 migration = Migration(**its)
                 migrations.setdefault(fields['uuid'], []).append(migration)
+    for some in migrations.values():
+        # Such a move copies them all, in another order. Otherwise IDs are
+        # the better guide, since the controllers' clocks may differ.
+        if any(each.is_cross_cell for each in some):
+            some.sort(key=lambda m: m.created_at or datetime.datetime.min)
     return {
         uuid: Server(
             tracked=True,
