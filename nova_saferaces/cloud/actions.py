@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+import contextlib
+from typing import Any, NamedTuple
 
+from nova.context import RequestContext
 from nova.db.main import models
 import sqlalchemy as sa
 
+from nova_saferaces.cloud import cells
 from nova_saferaces.db import engine
+from nova_saferaces.db import outages
 
 ACTIONS = models.InstanceAction.__table__
 EVENTS = models.InstanceActionEvent.__table__
@@ -42,6 +46,17 @@ _LOGS = (
     .where(ACTIONS.c.instance_uuid.in_(engine.many('uuids')))
     .order_by(ACTIONS.c.id, EVENTS.c.id)
 )
+_RESCHEDULED = ('compute__do_build_and_run_instance', 'compute_prep_resize')
+_OF_ONE_NAME = (
+    sa.select(EVENTS.c.id, EVENTS.c.result)
+    .select_from(ACTIONS.join(EVENTS))
+    .where(
+        ACTIONS.c.instance_uuid == sa.bindparam('instance_uuid'),
+        ACTIONS.c.request_id == sa.bindparam('request_id'),
+        EVENTS.c.event == sa.bindparam('event'),
+    )
+    .order_by(EVENTS.c.id)
+)
 
 
 def read(
@@ -57,3 +72,27 @@ def read(
             events = (*action.events, event) if event.name else ()
             log.append(action._replace(events=events))
     return {uuid: tuple(log) for uuid, log in logs.items()}
+
+
+def action_event_finish(
+    stock: Callable[..., models.InstanceActionEvent],
+    context: RequestContext,
+    values: dict[str, Any],
+) -> models.InstanceActionEvent:
+    """Nova finishes the first event of a name, however often it is asked.
+
+    The hosts after the first of a reschedule would seem to work for ever.
+    """
+
+    def finish_next(conn: sa.Connection) -> None:
+        found = conn.execute(_OF_ONE_NAME, values).all()
+        still_open = [each.id for each in found if not each.result]
+        if still_open and found[0].result:
+            ending = {k: v for k, v in values.items() if k in EVENTS.c}
+            conn.execute(EVENTS.update().filter_by(id=still_open[0]), ending)
+
+    if values['event'] in _RESCHEDULED:
+        # It only helps recovery, so must not fail the host's handler.
+        with contextlib.suppress(*outages.ERRORS):
+            cells.write(context, finish_next)
+    return stock(context, values)

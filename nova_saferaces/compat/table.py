@@ -179,6 +179,7 @@ nova
 nova.db.main.api
   wrap action_event_start(context, values)
     -> recovery.fence.action_event_start
+    action_event_finish(context, values) -> cloud.actions.action_event_finish
 nova.objects.instance_mapping:InstanceMapping
   wrap destroy -> conductor.ended_boots.destroy_mapping
 nova.conductor.manager:ComputeTaskManager

@@ -88,8 +88,8 @@ def _as_move(name: str, task_state: str) -> Callable[..., None]:
             return stock(context, instance, *args, **kwargs)
         move = moves.Move(self, context, instance, task_state)
         with service_registry.working_on([instance.uuid]), move.run():
-            if not move.is_fenced():
-                stock(context, instance, *args, **kwargs)
+            move.check_not_ended()
+            stock(context, instance, *args, **kwargs)
 
     return method
 

@@ -22,7 +22,14 @@ from nova_saferaces.db import cleanups
 from nova_saferaces.db import schema
 from nova_saferaces.recovery import fence
 
-_ACTIONS = ('evacuate', 'live-migration', 'migrate', 'resize', 'unshelve')
+_ACTIONS = (
+    'evacuate',
+    'live-migration',
+    'migrate',
+    'rebuild',
+    'resize',
+    'unshelve',
+)
 
 # Nova's name for a move in notifications, by the task state of the server.
 _METHODS = {
@@ -70,12 +77,17 @@ class Move(operation.Operation):
                 cleanups.run(f'undo the move of {uuid}', self._undo)
             releaser.free_if_deleted(self.context, uuid)
 
-    def is_fenced(self) -> bool:
-        """Nova's first step in the other moves is an event, which checks."""
-        if not self._is_unshelve:
-            return False
-        self._target_cell(self.context, self.instance)
-        return fence.refuses(self.context, self.instance.uuid, 'the unshelve')
+    def check_not_ended(self) -> None:
+        context, uuid = self.context, self.instance.uuid
+        if not context.cell_uuid:
+            self._target_cell(context, self.instance)
+        # Nova's first step in the other moves is an event, which checks.
+        if self._is_unshelve and fence.refuses(context, uuid, 'the unshelve'):
+            raise fence.refusal(context)
+        # Recovery cannot fence a request that the API has yet to record.
+        server = servers.look_up_one_in_cell(context, uuid)
+        if server.tracked and not server.task_state:
+            raise fence.refusal(context)
 
     def _read_allocations(self) -> None:
         """An evacuation or unshelve adds its claim to the server's own.

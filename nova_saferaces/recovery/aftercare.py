@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
+from nova import exception
 from nova import notifications
 from nova import objects
 from nova.compute import api as compute_api
 from nova.compute import rpcapi
 from nova.context import RequestContext
 from nova.network import neutron
+from nova.virt import hardware
 from oslo_config import cfg
 from oslo_log import log as logging
 import sqlalchemy as sa
@@ -24,6 +27,7 @@ from nova_saferaces.cloud import servers
 from nova_saferaces.cloud.servers import INSTANCES
 from nova_saferaces.cloud.servers import MAPPINGS
 from nova_saferaces.cloud.servers import Server
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import engine
 from nova_saferaces.recovery import operations
 from nova_saferaces.recovery.operations import Operation
@@ -73,6 +77,11 @@ def follow_up(
     context: RequestContext, op: Operation, before: Server, step: Step
 ) -> None:
     """Never raises. A message that is not sent is lost, and so found again."""
+    if step is not Step.RESEND and op.kind in ('resize', 'revert'):
+        cleanups.run(
+            f'restore the request spec of {op.uuid}',
+            lambda: _restore_spec(context, op.uuid),
+        )
     try:
         instance = objects.Instance.get_by_uuid(context, op.uuid, _ATTRIBUTES)
         if op.kind in ('delete', 'soft delete'):
@@ -103,6 +112,20 @@ def watch_for_late_claim(context: RequestContext, op: Operation) -> None:
         kept = sorted(allocations.read(context, op.uuid).amounts)
         facts = requests.facts_of(server, op.kind != 'boot', kept=kept)
         release.abandon({op.uuid: facts})
+
+
+def _restore_spec(context: RequestContext, uuid: str) -> None:
+    """Nova saves the new flavor early, and the next move would claim it."""
+    with contextlib.suppress(exception.NotFound):
+        spec = objects.RequestSpec.get_by_instance_uuid(context, uuid)
+        instance = objects.Instance.get_by_uuid(context, uuid, _ATTRIBUTES)
+        if spec.flavor.id != instance.flavor.id and not instance.task_state:
+            spec.flavor = instance.flavor
+            spec.pci_requests = instance.pci_requests
+            spec.numa_topology = hardware.numa_get_constraints(
+                instance.flavor, instance.image_meta
+            )
+            spec.save()
 
 
 def _resend(

@@ -71,6 +71,8 @@ class Ending:
             step = Step.ROLL_BACK
         if step is Step.BURY:
             self._bury()
+        elif step is Step.FINISH and op.kind == 'boot':
+            self._drop_build_request()
         else:
             self._end(step)
         request = op.actions[-1].request_id if op.actions else 'unknown'
@@ -82,18 +84,20 @@ class Ending:
 
     def _bury(self) -> None:
         record = self.op.record
-        if record.has_build_request and not record.cell:
+        if record.has_build_request and record.has_mapping and not record.cell:
             with self.journal('burial'):
                 burial.copy_to_cell0(self.every, record.uuid)
             self._read_again()
             cell0 = {'cell_id': self.every.mappings[cells.CELL0].id}
-            key = {'instance_uuid': record.uuid, 'queued_for_delete': False}
-            try:
+            key = {'instance_uuid': record.uuid}
+            changes = [
                 # The fence: a conductor maps a server only if it has no cell.
-                self._write(
-                    rows.API,
-                    [rows.change(MAPPINGS, key, {'cell_id': None}, cell0)],
-                )
+                rows.change(MAPPINGS, key, {'cell_id': None}, cell0),
+                # This fails if its user has deleted it.
+                rows.change(BUILD_REQUESTS, key, key, key),
+            ]
+            try:
+                self._write(rows.API, changes)
             except errors.ConcurrentChange:
                 burial.remove_unmapped_copy(self.every, record.uuid)
                 raise
@@ -128,7 +132,7 @@ class Ending:
                 unknown = nova_context.get_admin_context().request_id
                 action = _add_action(conn, op, unknown, message='Error')
                 fence.add_event(conn, action, why)
-            if step is Step.RESEND and server.host:
+            if step is Step.RESEND:
                 _add_action(conn, op, context.request_id)
             if step in (Step.FAIL, Step.ROLL_BACK):
                 fault = {'code': 500, 'message': why, 'host': cfg.CONF.host}

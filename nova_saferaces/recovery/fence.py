@@ -109,8 +109,12 @@ def action_event_start(
         return event
     removal = EVENTS.delete().where(EVENTS.c.id == event.id)
     cells.write(context, lambda conn: conn.execute(removal))
-    # After any other exception the host would clear the server's task state,
-    # which may be a later operation's by now.
-    raise exception.UnexpectedTaskStateError(
-        f'Request {context.request_id} was ended by recovery.'
+    raise refusal(context)
+
+
+def refusal(context: RequestContext) -> Exception:
+    """After any other exception a host clears the server's task state, which
+    may be a later operation's by now."""
+    return exception.UnexpectedTaskStateError(
+        f'Request {context.request_id} has been ended.'
     )

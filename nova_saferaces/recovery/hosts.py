@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent import futures
 import functools
 
@@ -55,9 +55,10 @@ class Hosts:
         self._cells = every
         self._involved: dict[str, set[str]] = {}
         self._answers: dict[tuple[str, str], bool] = {}
-        self._rows: Callable[[str, sa.Select], list[sa.Row]] = (
-            functools.lru_cache(None)(self._read)
-        )
+        once = functools.lru_cache(None)
+        self._rows = once(self._read)
+        self._owners = once(self._find_owners)
+        self._service = once(self._find_service)
 
     def involved_in(self, op: Operation) -> set[str]:
         """The hosts to which its next message may have been sent."""
@@ -66,10 +67,18 @@ class Hosts:
         return self._involved[op.uuid]
 
     def that_is_down(self, op: Operation) -> str | None:
-        down = (
-            h for h in sorted(self.involved_in(op)) if not self._is_up(op, h)
+        for host in sorted(self.involved_in(op)):
+            if not any(map(conductors.is_up, self._service(op.cell, host))):
+                return host
+        return None
+
+    def are_handlers_dead(self, op: Operation) -> bool:
+        """To force a host down is to tell Nova that it has been stopped."""
+        return all(
+            service.forced_down
+            for handler in op.open_handlers
+            for service in self._service(op.cell, handler.host)
         )
-        return next(down, None)
 
     def that_has_it_queued(self, op: Operation) -> str | None:
         """A host that runs only so many at once, and is at work on others."""
@@ -109,32 +118,30 @@ class Hosts:
             hosts.update(self._claimed_by(op))
         if move and op.kind not in ('delete', 'soft delete'):
             hosts.update((move.source, move.destination))
+        # It still holds the hosts that it was evacuated from.
+        left = {m.source for m in server.migrations if m.status == 'done'}
+        hosts -= left - {server.host, move and move.destination}
         if op.kind == 'evacuation':
             hosts -= {move.source if move else server.host}
-            # It also holds the hosts that it was evacuated from before.
-            left = {m.source for m in server.migrations if m.status == 'done'}
-            hosts -= left - {move and move.destination}
         return set(filter(None, hosts))
 
     def _claimed_by(self, op: Operation) -> set[str]:
-        roots = {
-            provider.root
-            for uuid in allocations.read(self._context, op.uuid).amounts
-            for provider in providers.find(
-                self._context, f'?uuid={uuid}'
-            ).values()
+        held = allocations.read(self._context, op.uuid).amounts
+        return {
+            h for provider in held for h in self._owners(op.cell, provider)
         }
-        context = self._cells.context_of(op.cell)
-        nodes = cells.nodes(context, cells.NODES.c.uuid.in_(sorted(roots)))
-        return {node.host for node in nodes}
 
-    def _is_up(self, op: Operation, host: str) -> bool:
-        query = sa.select(SERVICES).where(
-            SERVICES.c.deleted == 0,
-            SERVICES.c.topic == 'compute',
-            SERVICES.c.host == host,
+    def _find_owners(self, cell: str, provider: str) -> list[str]:
+        found = providers.find(self._context, f'?uuid={provider}').values()
+        is_root = cells.NODES.c.uuid.in_([each.root for each in found])
+        nodes = cells.nodes(self._cells.context_of(cell), is_root)
+        return [node.host for node in nodes]
+
+    def _find_service(self, cell: str, host: str | None) -> list[sa.Row]:
+        query = sa.select(SERVICES).filter_by(
+            deleted=0, topic='compute', host=host
         )
-        return any(map(conductors.is_up, self._read(op.cell, query)))
+        return self._read(cell, query)
 
     def _read(self, cell: str, query: sa.Select) -> list[sa.Row]:
         return cells.rows(self._cells.context_of(cell), query)

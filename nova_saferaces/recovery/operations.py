@@ -63,6 +63,7 @@ _KIND_OF_MIGRATION = {
 MOVES = ('resize', 'live migration', 'evacuation')
 #: These ask a scheduler for a host.
 CLAIMING = (*MOVES, 'boot', 'unshelve')
+FINDING_KINDS = ('stuck-in-scheduling', 'stuck-operation')
 #: How far back `lately_failed` looks.
 LATELY = datetime.timedelta(hours=1)
 
@@ -87,6 +88,21 @@ class Operation:
         """Seconds since Nova last wrote anything about it."""
         at = self.record.changed_at
         return (timeutils.utcnow() - at).total_seconds() if at else 0
+
+    @property
+    def progress(self) -> object:
+        """Changes when it takes a step. A repeated delete is none."""
+        server = self.record.live
+        if not server:
+            return self.record
+        return dataclasses.replace(server, changed_at=None), self.log
+
+    @property
+    def finding_kind(self) -> str:
+        server = self.record.live
+        return FINDING_KINDS[
+            self.kind != 'boot' or bool(server and server.host)
+        ]
 
     @property
     def move(self) -> servers.Migration | None:
@@ -209,10 +225,23 @@ def logs_of(
     return {u: log for found in answers.values() for u, log in found.items()}
 
 
-def has_open_handler(log: Sequence[Action]) -> bool:
-    """Whether a host may still be at work on the newest operation."""
+def is_unsettled(server: servers.Server, log: Sequence[Action]) -> bool:
+    """Whether a server that looks idle may use more than Nova has recorded.
+
+    An operator may have reset its state while a host works on it, or its guest
+    may have left in a live migration that then failed.
+    """
     newest = _newest(log)
-    return any(not h.result for h in _handlers([newest] if newest else []))
+    if newest and not fence.is_on(newest):
+        if any(not each.result for each in _handlers([newest])):
+            return True
+    failed = itertools.takewhile(
+        lambda m: m.has_failed, server.migrations[::-1]
+    )
+    count = sum(each.kind == 'live-migration' for each in failed)
+    tries = [each for each in log if each.name == 'live-migration'][::-1]
+    begun = (each.name for each in _handlers(tries[:count]))
+    return 'compute_pre_live_migration' in begun
 
 
 def _kind(record: Record, log: Sequence[Action]) -> str | None:
@@ -225,7 +254,8 @@ def _kind(record: Record, log: Sequence[Action]) -> str | None:
     if state == 'building' and 'deleting' not in task:
         return 'boot'
     move = next(iter(server.open_migrations), None)
-    newest = getattr(_newest(log), 'name', None)
+    action = _newest(log)
+    newest = action and action.name
     if task.startswith('rebuild') and (
         newest == 'evacuate' or (move and move.kind == 'evacuation')
     ):
@@ -241,7 +271,8 @@ def _kind(record: Record, log: Sequence[Action]) -> str | None:
         by_type = _KIND_OF_MIGRATION.get(move.kind, 'resize')
         return _KIND_OF_MIGRATION.get(move.status, by_type)
     if state == 'shelved_offloaded':
-        return 'unshelve' if newest == 'unshelve' else 'offload'
+        has_begun = action and _handlers([action])
+        return 'unshelve' if newest == 'unshelve' and has_begun else 'offload'
     return 'confirm' if state == 'resized' else 'resize'
 
 

@@ -8,8 +8,6 @@ from nova_saferaces.recovery import plans
 from nova_saferaces.recovery.hosts import Hosts
 from nova_saferaces.recovery.operations import Operation
 
-KINDS = ('stuck-in-scheduling', 'stuck-operation')
-
 
 def is_overdue(op: Operation, hosts: Hosts) -> bool:
     """Whether recovery has had its time, and no host can be at work on it."""
@@ -18,8 +16,3 @@ def is_overdue(op: Operation, hosts: Hosts) -> bool:
     if plans.of(op).may_be_slow or hosts.that_has_it_queued(op):
         return bool(hosts.that_is_down(op))
     return True
-
-
-def finding_kind(op: Operation) -> str:
-    server = op.record.live
-    return KINDS[op.kind != 'boot' or bool(server and server.host)]

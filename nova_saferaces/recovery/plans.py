@@ -34,12 +34,18 @@ class Plan(NamedTuple):
     may_be_slow: bool = False
 
 
-def of(op: Operation) -> Plan:
+def of(op: Operation, are_handlers_dead: bool = False) -> Plan:
     record, server = op.record, op.record.live
-    if op.kind == 'boot':
-        if not record.has_mapping:
-            return Plan(None, 'It has no instance mapping; delete the server')
-        if not server or server.is_buried or not record.cell:
+    if op.kind == 'boot' and not server:
+        return Plan(Step.BURY)
+    if op.kind == 'boot' and server:
+        is_built = server.host and server.vm_state != 'building'
+        if not record.has_mapping or (server.host and not record.cell):
+            advice = 'It has no cell; run "nova-manage cell_v2 map_instances"'
+            return Plan(None, advice)
+        if is_built or server.vm_state not in ('building', 'error'):
+            return Plan(Step.FINISH)  # Its build request was left behind.
+        if server.is_buried or not record.cell:
             return Plan(Step.BURY)
     if not server or record.has_twin:
         advice = (
@@ -50,7 +56,7 @@ def of(op: Operation) -> Plan:
     if _was_put_back(op, server):
         return Plan(Step.ROLL_BACK)
     plan = _BY_KIND[op.kind](op, server)
-    if not op.open_handlers:
+    if not op.open_handlers or are_handlers_dead:
         return plan
     name, host, _ = op.open_handlers[-1]
     if not server.task_state and server.vm_state not in UNSETTLED:
@@ -58,19 +64,23 @@ def of(op: Operation) -> Plan:
         advice = f'Make sure that {host} is no longer at work on {name}. '
         return Plan(plan.step, advice + (plan.advice or _then(op)), True)
     advice = (
-        f'{host} has begun {name}. If its log shows no work on it, restart '
-        f'nova-compute there. If the server is still busy after that, run '
-        f'"openstack server set --state error {op.uuid}" and audit again'
+        f'{host} has begun {name}. If its log shows no work on it, stop '
+        f'nova-compute there, and until you start it again mark it with '
+        f'"openstack compute service set --down {host} nova-compute". '
     )
-    return Plan(None, advice, may_be_slow=True)
+    return Plan(None, advice + _then(op), may_be_slow=True)
 
 
-def give_up_command(uuid: str) -> str:
-    return f'nova-saferaces repair --apply --grace 0 --give-up {uuid}'
+def give_up_command(op: Operation) -> str:
+    """With its kind, so that other findings keep their grace period."""
+    return (
+        f'nova-saferaces repair --apply --grace 0 --kind {op.finding_kind} '
+        f'--give-up {op.uuid}'
+    )
 
 
 def _then(op: Operation) -> str:
-    return f'Then run "{give_up_command(op.uuid)}"'
+    return f'Then run "{give_up_command(op)}"'
 
 
 def _for_a_person(op: Operation, step: Step, first: str) -> Plan:

@@ -8,11 +8,11 @@ or its message says that it does not.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 import datetime
 import json
 import time
-from typing import NamedTuple, Protocol
+from typing import Callable, Collection, NamedTuple
 
 from nova.context import RequestContext
 from oslo_config import cfg
@@ -41,23 +41,19 @@ LOG = logging.getLogger(__name__)
 
 # Its source host destroys the guest if it returns while the migration is open.
 _EVACUATION_SHARE = 0.25
+# After so many operations, a long look renews its lease.
+_RENEW_EVERY = 50
 
 
-class Mend(Protocol):
-    def __call__(
-        self,
-        context: RequestContext,
-        uuids: Collection[str],
-        grace: float,
-        is_rolled_back: bool = False,
-    ) -> Collection[str]:
-        """Put idle servers' allocations right. Returns those it judged."""
+#: Takes a context, servers and a grace period. It puts the allocations of the
+#: idle ones right, and returns those that it has judged.
+Mend = Callable[[RequestContext, Collection[str], float], Collection[str]]
 
 
 class _Wait(NamedTuple):
-    op: Operation
-    since: float
-    last_seen: float
+    progress: object
+    #: None while something may still have the operation.
+    seconds: float | None
 
 
 class Recoverer:
@@ -76,6 +72,8 @@ class Recoverer:
         self._background = threads.OneAtATime('recovery')
         self._due: float | None = None
         self._waits: dict[str, _Wait] = {}
+        # When the last look read the cells, and when it ended.
+        self._read_at = self._ended_at = 0.0
         # When each server had last changed, as its allocations were judged.
         self._judged: dict[str, datetime.datetime] = {}
         # What was last logged about each operation that is stuck.
@@ -106,6 +104,7 @@ class Recoverer:
         except Exception as error:
             cause = error_messages.describe(error)
             LOG.warning('Recovery will try again: %s', cause)
+        self._ended_at = self._clock()
 
     def _look(
         self,
@@ -115,15 +114,31 @@ class Recoverer:
     ) -> None:
         every = cells.AllCells(context)
         found, hosts = operations.find(every), Hosts(context, every)
-        # Most are only under way, and cost no question to any service.
-        least = min(CONF.saferaces.sweep_interval, _wait_for('evacuation'))
-        still = [op for op in found if op.idle_for >= least]
-        obstacles = self._obstacles(every, hosts, still)
-        due = [
-            op
-            for op in still
-            if op.uuid not in obstacles and self._has_waited(op, waits)
+        now, interval = self._clock(), CONF.saferaces.sweep_interval
+        if now - self._ended_at > _longest_gap():
+            waits = {}
+        # A look that was slow may have been waiting out an outage.
+        passed, self._read_at = min(now - self._read_at, 2 * interval), now
+        waits = {
+            op.uuid: waits[op.uuid]
+            for op in found
+            if op.uuid in waits and waits[op.uuid].progress == op.progress
+        }
+        # The others are under way, and cost no question to any service.
+        least = min(interval, _wait_for('evacuation'))
+        still = [
+            op for op in found if op.uuid in waits or op.idle_for >= least
         ]
+        obstacles = self._obstacles(every, hosts, still, lease)
+        self._waits = {op.uuid: _Wait(op.progress, None) for op in found}
+        due = []
+        for op in still:
+            if op.uuid not in obstacles:
+                before = waits.get(op.uuid, self._waits[op.uuid]).seconds
+                seconds = 0 if before is None else before + passed
+                self._waits[op.uuid] = _Wait(op.progress, seconds)
+                if seconds >= _wait_for(op.kind):
+                    due.append(op)
         ended = {op.uuid for op in due if self._end(context, every, op, lease)}
         left = [op for op in still if op.uuid not in ended]
         lease.note = json.dumps(self._report(hosts, left, obstacles))
@@ -131,11 +146,17 @@ class Recoverer:
             self._mend_after_failures(context, every)
 
     def _obstacles(
-        self, every: cells.AllCells, hosts: Hosts, ops: Sequence[Operation]
+        self,
+        every: cells.AllCells,
+        hosts: Hosts,
+        ops: Sequence[Operation],
+        lease: leases.Lease,
     ) -> dict[str, str]:
         """Why each of those that may be alive cannot be ended."""
         roll_call, found = conductors.RollCall(every), {}
-        for op in ops:
+        for number, op in enumerate(ops, 1):
+            if number % _RENEW_EVERY == 0:
+                lease.renew()
             if advice := plans.of(op).advice:
                 found[op.uuid] = advice
             elif not self._acts:
@@ -148,13 +169,6 @@ class Recoverer:
             if host := hosts.that_is_silent(op):
                 found[op.uuid] = f'{host} did not answer'
         return found
-
-    def _has_waited(self, op: Operation, waits: dict[str, _Wait]) -> bool:
-        now, wait = self._clock(), waits.get(op.uuid)
-        if not wait or wait.op != op or now - wait.last_seen > _longest_gap():
-            wait = _Wait(op, now, now)
-        self._waits[op.uuid] = wait._replace(last_seen=now)
-        return now - wait.since >= _wait_for(op.kind)
 
     def _end(
         self,
@@ -169,7 +183,7 @@ class Recoverer:
         try:
             endings.Ending(every, op).take(step)
             if step is not plans.Step.RESEND:
-                self._mend(context, [op.uuid], 0, step is plans.Step.ROLL_BACK)
+                self._mend(context, [op.uuid], 0)
                 aftercare.watch_for_late_claim(context, op)
         except errors.ConcurrentChange:
             return False
@@ -196,8 +210,8 @@ class Recoverer:
                 text = 'The %s of server %s is stuck: %s'
                 LOG.warning(text, op.kind, op.uuid, said[op.uuid])
         self._said = said
-        counts = collections.Counter(overdue.finding_kind(op) for op in stuck)
-        return {kind: counts[kind] for kind in overdue.KINDS}
+        counts = collections.Counter(op.finding_kind for op in stuck)
+        return {kind: counts[kind] for kind in operations.FINDING_KINDS}
 
     def _mend_after_failures(
         self, context: RequestContext, every: cells.AllCells

@@ -81,8 +81,9 @@ class CandidateSource(source.CandidateSource):
             self._past.note(queries, candidates.summaries)
             return candidates
 
+        size = self._past.expected_size(queries)
         answer = self._recent.answer(
-            context, queries, aggregates, max_age, ask, len(likely)
+            context, queries, aggregates, max_age, ask, size
         )
         search = _Search(scheduling, answer, likely, journal)
         search.may_overlook = is_presumed

@@ -18,6 +18,7 @@ _PER_KIND = 100
 class PastOffers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._last_size = 0
         self._offers: cachetools.LRUCache[str, frozenset[str]] = (
             cachetools.LRUCache(_MAX_PROVIDERS, lambda o: len(o) + _PER_KIND)
         )
@@ -28,12 +29,19 @@ class PastOffers:
         with self._lock:
             return self._offers.get(kind, frozenset())
 
+    def expected_size(self, queries: Sequence[ResourceRequest]) -> int:
+        """For a new kind of query, it goes by the last answer of any kind."""
+        with self._lock:
+            offer = self._offers.get(_kind(queries))
+        return self._last_size if offer is None else len(offer)
+
     def note(
         self, queries: Sequence[ResourceRequest], providers: Iterable[str]
     ) -> None:
-        kind = _kind(queries)
+        kind, offer = _kind(queries), frozenset(providers)
         with self._lock, contextlib.suppress(ValueError):  # Too large.
-            self._offers[kind] = frozenset(providers)
+            self._last_size = len(offer)
+            self._offers[kind] = offer
 
 
 def _kind(queries: Sequence[ResourceRequest]) -> str:

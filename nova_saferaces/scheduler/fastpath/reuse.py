@@ -113,11 +113,11 @@ class RecentAnswers:
         aggregates: View | None,
         max_age: float,
         ask: Ask,
-        last_size: int,
+        expected_size: int,
     ) -> Answer:
         """Begin to `ask`, unless another request has. Does not wait.
 
-        `last_size` is how many providers the last such query found.
+        `expected_size` is how many providers the query is likely to find.
         """
         shape = tuple(query.to_querystring() for query in queries)
         with self._lock:
@@ -128,7 +128,7 @@ class RecentAnswers:
                 query = _Query(context, aggregates, ask, max_age > 0)
                 self._queries[shape] = query
             elif query.reusable or (
-                query.may_serve_others() and last_size >= MIN_PROVIDERS
+                query.may_serve_others() and expected_size >= MIN_PROVIDERS
             ):
                 return Answer(query, ask, is_reused=True)
             else:  # A new answer would serve nobody else either.

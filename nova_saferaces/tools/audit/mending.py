@@ -32,7 +32,6 @@ def mend(
     context: RequestContext,
     uuids: Collection[str],
     grace: float,
-    is_rolled_back: bool = False,
 ) -> list[str]:
     """Returns the servers that need no further look until they change."""
     if not uuids:
@@ -44,18 +43,21 @@ def mend(
         if not (record.is_busy or cloud.is_recent(record.changed_at))
     ][:_MOST_AT_ONCE]
     logs = operations.logs_of(cloud.cells, [r for r in idle if r.live])
-    # An operator may have reset the state of a server that a host works on.
-    taken = [u for u, log in logs.items() if operations.has_open_handler(log)]
-    if is_rolled_back:
-        taken = []
+    taken = [
+        record.uuid
+        for record in idle
+        if record.live
+        and operations.is_unsettled(record.live, logs.get(record.uuid, ()))
+    ]
+    idle = [record for record in idle if record.cell not in cloud.cells.down]
     cases = [_case(cloud, r) for r in idle if r.uuid not in taken]
     cloud.topology = _topology_around(cloud, cases)
-    # After a roll-back, the guest is known not to have left its host.
-    named = uuids if is_rolled_back else ()
-    mender = repair.Repair(cloud, repair_journal.Discard(), give_up=named)
+    # The action logs show that these guests have not left their hosts.
+    stayed = {case.record.uuid for case in cases if case.record.live}
+    mender = repair.Repair(cloud, repair_journal.Discard(), give_up=stayed)
     judged = list(taken)
     for case in full_audit.read_again(cloud, cases):
-        found = full_audit.judge(cloud, case, is_rolled_back)
+        found = full_audit.judge(cloud, case, case.record.uuid in stayed)
         if not found or not found.repairable:
             judged.append(case.record.uuid)
             continue

@@ -16,8 +16,7 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import providers
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db.leases import Lease
-from nova_saferaces.recovery import overdue
-from nova_saferaces.recovery.plans import Step
+from nova_saferaces.recovery import operations
 from nova_saferaces.tools.audit import aggregates
 from nova_saferaces.tools.audit import full_audit
 from nova_saferaces.tools.audit import repair_journal
@@ -134,16 +133,15 @@ class Repair:
                 raise errors.ConcurrentChange()
         now = full_audit.judge(cloud, case, is_named)
         done = []
-        if now and now.kind in overdue.KINDS and is_named:
-            step = self._stuck.give_up(now, self.log)
+        if now and now.kind in operations.FINDING_KINDS and is_named:
+            has_stayed = self._stuck.give_up(now, self.log)
             if not self.log:
                 plan = 'End the operation, then mend what the server holds'
                 return PLANNED, plan
             done.append('Ended the operation')
             record = cloud.records.read_one(finding.subject)
             case = self._read_again(case._replace(record=record))
-            # Only a roll-back shows where its guest is.
-            now = full_audit.judge(cloud, case, step is Step.ROLL_BACK)
+            now = full_audit.judge(cloud, case, has_stayed)
             now = now and self._stuck.with_next_step(now)
         if not now:
             return (DONE, done[0]) if done else (NOT_NEEDED, 'It is right now')

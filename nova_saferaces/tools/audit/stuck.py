@@ -38,26 +38,30 @@ class Stuck:
 
     def with_next_step(self, finding: Finding) -> Finding:
         """Has a stuck operation's finding say what a person can do."""
-        if finding.kind not in overdue.KINDS:
+        if finding.kind not in operations.FINDING_KINDS:
             return finding
         for op in operations.read(self._cloud.cells, [finding.subject]):
             remedy = plans.of(op).advice or (
                 f'Recovery ends it unless a service may still have it, and '
                 f"a scheduler's log then says which. To end it now, run "
-                f'"{plans.give_up_command(op.uuid)}"'
+                f'"{plans.give_up_command(op)}"'
             )
             return finding._replace(remedy=remedy)
         return finding
 
     def give_up(
         self, finding: Finding, log: repair_journal.Writer | None
-    ) -> Step:
-        """Raises WriteRefused with the reason. With no `log`, only checks."""
+    ) -> bool:
+        """Raises WriteRefused with the reason. With no `log`, only checks.
+
+        Returns whether its guest is known to have stayed on its host.
+        """
         cloud = self._cloud
         found = operations.read(cloud.cells, [finding.subject])
         if not found or found[0].record != finding.basis.record:
             raise errors.ConcurrentChange()
-        op, plan = found[0], plans.of(found[0])
+        op = found[0]
+        plan = plans.of(op, self._hosts.are_handlers_dead(op))
         if not plan.step:
             raise errors.WriteRefused(plan.advice)
         self._check_services(op)
@@ -66,7 +70,7 @@ class Stuck:
         if log:
             journal = functools.partial(log.before, finding)
             endings.Ending(cloud.cells, op, _CAUSE, journal).take(step)
-        return step
+        return step is Step.ROLL_BACK and op.kind == 'live migration'
 
     def _check_services(self, op: operations.Operation) -> None:
         if rpc.TRANSPORT is None:

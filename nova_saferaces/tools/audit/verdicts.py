@@ -14,7 +14,6 @@ from nova_saferaces.cloud.records import UNSETTLED
 from nova_saferaces.cloud.records import Record
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.cloud.sizes import Size
-from nova_saferaces.recovery import plans
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.findings import Kind
 
@@ -182,7 +181,7 @@ class Judge:
             remedy: _Remedy = (
                 f'A live migration failed, so the guest may be on either '
                 f'host. If it is on {server.host}: '
-                f'{plans.give_up_command(self._uuid)}'
+                f'repair --apply --give-up {self._uuid}'
             )
         elif not own and server.nodename in topology.bare_metal:
             remedy = (

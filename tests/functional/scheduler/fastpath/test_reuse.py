@@ -103,6 +103,21 @@ class Reuse(synthetic.Cloud):
         self.assertEqual(4, len(self.ledger()))
         self.assertEqual(1, self.searches())
 
+    def test_so_do_the_first_requests_for_a_zone(self):
+        self.zone('abcd')
+        self.offered()
+        before, meeting = self.searches(), self.meeting(5)
+        self.wrap(reuse.RecentAnswers, 'answer', meeting.after)
+        self.wire.on(faults.is_search, faults.once(meeting.before))
+        specs = [self.spec(availability_zone='zone') for _ in range(4)]
+        interleave.at_once(
+            *(
+                functools.partial(self.select, spec, base.new_uuids(1))
+                for spec in specs
+            )
+        )
+        self.assertEqual(before + 1, self.searches())
+
     def test_a_search_waits_for_a_burst_so_that_none_asks_again(self):
         self.offered(self.spec(self.make_flavor(vcpus=2)))
         first, second, third = (
