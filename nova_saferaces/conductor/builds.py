@@ -141,6 +141,11 @@ class FirstBuild(operation.Operation):
             if instance and not server.cell_uuid:
                 instance.destroy()  # The API could not find it to delete.
             self.tasks.releaser.free_unbuilt(context, uuid)
+        elif instance and server.is_buried and instance.fault:
+            # Recovery has ended it, or Nova got this far.
+            with contextlib.suppress(exception.BuildRequestNotFound):
+                build_request.destroy()
+            self.tasks.releaser.free_unbuilt(context, uuid)
         elif instance:
             self.tasks._cleanup_build_artifacts(
                 context,

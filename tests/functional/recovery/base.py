@@ -6,6 +6,7 @@ import datetime
 import fixtures
 from nova.compute import rpcapi as compute_rpcapi
 from nova.conductor import rpcapi as conductor_rpcapi
+from oslo_messaging.rpc import dispatcher
 from oslo_utils import timeutils
 
 from nova_saferaces import conf
@@ -83,7 +84,7 @@ class Recovering(base.Audited):
 
     def count_ends(self, owner, name):
         """Gives a list that grows when a call of it has ended, in any way."""
-        ended = []
+        ended, namespace = [], owner.target.namespace
 
         def note(real, *args, **kwargs):
             try:
@@ -93,7 +94,15 @@ class Recovering(base.Audited):
             finally:
                 ended.append(name)
 
-        self.wrap(owner, name, note)
+        def dispatch(real, server, endpoint, method, *args):
+            if method == name and endpoint.target.namespace == namespace:
+                return note(real, server, endpoint, method, *args)
+            return real(server, endpoint, method, *args)
+
+        if name.startswith('_'):
+            self.wrap(owner, name, note)
+        else:  # Nova 34 keeps the method that it found for the first message.
+            self.wrap(dispatcher.RPCDispatcher, '_do_dispatch', dispatch)
         return ended
 
     def start_boot(self, **fields):

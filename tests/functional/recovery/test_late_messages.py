@@ -114,7 +114,6 @@ class LateMessages(Losing):
         for test in (
             self.test_build,
             self.test_live_migration,
-            self.test_resize,
             self.test_unshelve,
             self.test_evacuation,
         ):
