@@ -109,7 +109,8 @@ def watch_for_late_claim(context: RequestContext, op: Operation) -> None:
     """Have the sweep free what a stalled scheduler may yet claim for it."""
     if op.kind in operations.CLAIMING:
         server = servers.look_up_one(context, op.uuid)
-        kept = sorted(allocations.read(context, op.uuid).amounts)
+        held = allocations.read(context, op.uuid)
+        kept = release.providers_to_keep(context, server, held)
         facts = requests.facts_of(server, op.kind != 'boot', kept=kept)
         release.abandon({op.uuid: facts})
 

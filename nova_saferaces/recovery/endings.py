@@ -69,6 +69,7 @@ class Ending:
         op = self.op
         if step is Step.RESEND and not aftercare.can_resend(self.every, op):
             step = Step.ROLL_BACK
+        aftercare.watch_for_late_claim(nova_context.get_admin_context(), op)
         if step is Step.BURY:
             self._bury()
         elif step is Step.FINISH and op.kind == 'boot':

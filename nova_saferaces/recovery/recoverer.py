@@ -27,7 +27,6 @@ from nova_saferaces.coordination import finding_counts
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
-from nova_saferaces.recovery import aftercare
 from nova_saferaces.recovery import conductors
 from nova_saferaces.recovery import endings
 from nova_saferaces.recovery import operations
@@ -184,7 +183,6 @@ class Recoverer:
             endings.Ending(every, op).take(step)
             if step is not plans.Step.RESEND:
                 self._mend(context, [op.uuid], 0)
-                aftercare.watch_for_late_claim(context, op)
         except errors.ConcurrentChange:
             return False
         except Exception as error:

@@ -91,6 +91,8 @@ class Driver:
                 commit.check_group(scheduling, snapshot.members)
                 commit.confirm(scheduling)
         else:
+            # Without the lease, these may be a copy's unconfirmed claims.
+            scheduling.held_leases[0].check()
             commit.confirm(scheduling)
             if scheduling.notified_spec is None:  # Another copy chose them.
                 metrics.count(metrics.DUPLICATE_ABSORBED)

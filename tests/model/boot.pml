@@ -19,7 +19,7 @@
 #define GIVEN_UP (abandoned || mapping == CELL0)
 #define ENDED (mapping == CELL0 || vm_state == ERROR)
 
-mtype = { PENDING, CLAIMED, CELL0, CELL1, BUILDING, ACTIVE, ERROR, OPEN, FINISHED, FREE, WATCH };
+mtype = { PENDING, CLAIMED, CELL0, CELL1, BUILDING, ACTIVE, ERROR, OPEN, FINISHED, FREE };
 
 bool build_lease, build_request = true; byte claim_lease;      /* API database */
 mtype mapping, journal[ATTEMPTS + 1]; byte chosen[ATTEMPTS + 1];
@@ -27,7 +27,7 @@ bool abandoned, watched;                                       /* Entries for th
 mtype vm_state, event; bool fenced;                            /* Cell database */
 byte allocation;                                               /* Placement */
 bool asked; byte reply, build;                                 /* Messages */
-byte waiting, scheduling, guests, guest_node; mtype next; bool taken_over, looked_again, at_rest;
+byte waiting, scheduling, guests, guest_node; mtype next; bool taken_over, at_rest;
 
 active [2] proctype conductor() provided (!at_rest) {
     byte node;
@@ -63,7 +63,7 @@ start: /* The lease may run out at any time, so a copy may always take it over. 
                  pending[chosen[entry]] = (journal[entry] == PENDING -> entry : 0) } }
     atomic { node = allocation; entry = pending[node]; pending[A] = 0; pending[B] = 0;
              if :: entry -> goto confirm
-                :: !entry && node -> goto answer
+                :: !entry && node -> CHECK_LEASE; goto answer
                 :: !node && mapped -> goto refuse
                 :: else fi }
     atomic { CHECK_LEASE; if :: node = A :: me > 1 -> node = B fi;
@@ -126,22 +126,16 @@ again:
 #else
 #define MARK fenced = true
 #endif
-#ifdef LATE_CLAIM
-#define IN_TIME true
-#else
-#define IN_TIME (watched || !scheduling || at_rest)
-#endif
 #define JOURNALLED (journal[1] || journal[2] || journal[3])
 
 inline recover() {                                             /* One step, at any time. */
     if
-    :: !mapping -> mapping = CELL0; next = FREE
-    :: mapping == CELL1 && vm_state == BUILDING && event != OPEN ->
+    :: !watched -> watched = true
+    :: watched && !mapping -> mapping = CELL0; next = FREE
+    :: watched && mapping == CELL1 && vm_state == BUILDING && event != OPEN ->
        MARK; vm_state = ERROR; next = FREE
     :: ENDED && build_request -> build_request = false
-    :: next == FREE -> allocation = 0; next = WATCH
-    :: next == WATCH -> watched = true; next = 0
-    :: ENDED && !looked_again && IN_TIME -> allocation = 0; looked_again = true
+    :: next == FREE -> allocation = 0; next = 0
     /* The sweep */
     :: allocation && ENDED && (abandoned || watched) -> allocation = 0
     :: allocation && mapping == CELL0 && JOURNALLED -> allocation = 0

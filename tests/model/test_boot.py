@@ -56,6 +56,3 @@ class EachAssumptionIsNeededTest(unittest.TestCase):
 
     def test_no_attempt_fails_once_the_lease_is_taken_over(self):
         self.assertEqual('guest_has_allocation', verify('STALLED_UNDO'))
-
-    def test_no_unwatched_claim_lands_after_the_last_look(self):
-        self.assertEqual('ended_holds_nothing', verify('LATE_CLAIM'))

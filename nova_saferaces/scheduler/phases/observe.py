@@ -64,7 +64,17 @@ class Observer:
             # When the source of an earlier evacuation comes back, it destroys
             # its copy of the server. The server holds that host until then.
             held = {p for each in unplaced.values() for p in each.held.amounts}
-            usable = {u: state for u, state in usable.items() if u not in held}
+            sources = {
+                move.source
+                for each in unplaced.values()
+                for move in each.server.migrations
+                if move.kind == 'evacuation'
+            }
+            usable = {
+                uuid: state
+                for uuid, state in usable.items()
+                if uuid not in held or state.host not in sources
+            }
         return Snapshot(
             spec=spec,
             search=search,

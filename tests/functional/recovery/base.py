@@ -155,6 +155,22 @@ class Recovering(base.Audited):
             self.migrations(server),
         )
 
+    def lose(self, server, action, arguments, message, client=base.TO_HOST):
+        held = self.hold_message(client, message)
+        self.act(server, action, arguments)
+        self.until(lambda: held)
+        self.wait()
+        return held[0]
+
+    def lose_boot(self):
+        """One that has only its build request."""
+        held = self.hold_message(
+            base.TO_CONDUCTOR, 'schedule_and_build_instances'
+        )
+        server = self.start_boot()
+        self.until(lambda: held)
+        return server
+
     def offloaded(self):
         server = self.boot_on('host0')
         self.act(server, 'shelve')

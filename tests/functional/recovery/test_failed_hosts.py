@@ -1,12 +1,12 @@
 """What a compute host leaves when it fails or restarts in mid-operation."""
 
+from keystoneauth1 import exceptions
+from nova import objects
 from nova.compute import api as compute_api
 from nova.compute import manager as compute_manager
 from nova.policies import servers as policies
 from nova.scheduler.client import report
 
-from tests.functional import faults
-from tests.functional import interleave
 from tests.functional.base import race
 from tests.functional.recovery import base
 
@@ -17,26 +17,26 @@ class FailedHosts(base.Recovering):
     @race
     def test_the_source_restarts_in_mid_resize(self):
         server = self.boot_on('host0')
-        copying = interleave.Gate()
         source = self.computes['host0']
-        self.wrap(source.driver, 'migrate_disk_and_power_off', copying.before)
+        self.kill_at(source.driver, 'migrate_disk_and_power_off')
+        # A killed process does not finish its event.
+        events = objects.InstanceActionEvent
+
+        def finish_others(real, context, uuid, name, **kwargs):
+            if name != 'compute_resize_instance' or kwargs['exc_val'] is None:
+                real(context, uuid, name, **kwargs)
+
+        self.wrap(events, 'event_finish_with_failure', finish_others)
         ended = self.count_ends(HOSTS, 'resize_instance')
         self.act(server, 'migrate')
-        copying.wait_until_reached()
+        self.until(lambda: ended)
         self.wait(300)
         self.assertEqual(['migrating'], self.migrations(server))
         source.manager.init_host(source.service_ref)
         self.wait()
-        try:
-            with self.unless('it holds the destination'):
-                self.assertEqual({server['id']: {'host0': 1}}, self.ledger())
-            self.assertEqual(['error'], self.migrations(server))
-        finally:
-            # Were its handler still alive, it would get no further.
-            copying.open()
-            self.until(lambda: ended)
-        self.assertEqual({server['id']: {'host0': 1}}, self.ledger())
-        self.act(server, 'os-resetState', {'state': 'active'})
+        with self.unless('it holds the destination'):
+            self.assertEqual({server['id']: {'host0': 1}}, self.ledger())
+        self.assertEqual(['error'], self.migrations(server))
         self.act(server, 'migrate')
         self.until_state(server, 'VERIFY_RESIZE', None, 'host1')
         self._delete_server(server)
@@ -57,16 +57,14 @@ class FailedHosts(base.Recovering):
         server = self.boot_on('host0')
         self.set_service('host0', forced_down=True)
 
-        def cut(real, *args, **kwargs):
-            self.wire.on(faults.anything, faults.down)
-            return real(*args, **kwargs)
+        def fail(real, *args):
+            raise exceptions.ConnectFailure()
 
         client = report.SchedulerReportClient
-        self.wrap(client, 'get_allocations_for_consumer', cut)
+        self.wrap(client, 'get_allocations_for_consumer', fail)
         ended = self.count_ends(HOSTS, 'rebuild_instance')
         self.act(server, 'evacuate', {})
         self.until(lambda: ended)
-        self.wire.heal()
         self.wait(90)
         with self.unless('the source would destroy the guest'):
             self.assertEqual(['error'], self.migrations(server))

@@ -62,6 +62,7 @@ class GiveUp(base.Recovering):
         self.act(server, 'evacuate', {})
         self.until_move_is(server, 'done')
         self.source_returns()
+        self.wait()
         self.assertEqual((['host1'], {}), (self.guests(server), self.audit()))
 
     def test_a_live_migration_that_was_only_queued_never_runs(self):
@@ -123,3 +124,35 @@ class GiveUp(base.Recovering):
         self.assertIn('host0 has begun', self.assert_left_and_reported(server))
         spawn.open()
         self.assertEqual('ACTIVE', self.settled(server)['status'])
+
+
+class Remedies(base.Recovering):
+    def test_giving_up_on_one_server_keeps_the_grace_of_the_others(self):
+        stuck, other = self.lose_boot(), self.boot_on('host0')
+        self.hold(other['id'], host0={'VCPU': 1}, host1={'VCPU': 1})
+        remedy = self.command('audit')[0]['Remedy']
+        _, *arguments = shlex.split(remedy.split('"')[-2])
+        rows = self.command(*arguments, f'--journal={self.directory}/journal')
+        self.assertEqual([stuck['id']], [row['Subject'] for row in rows])
+
+    def test_an_unshelve_whose_host_died_can_be_tried_again(self):
+        server, dying = self.offloaded(), interleave.Gate()
+        self.addCleanup(dying.open)
+
+        def die(real, *args, **kwargs):
+            died.append(real)
+            if len(died) > 1:
+                return real(*args, **kwargs)
+            return dying.stop_here()
+
+        died = []
+        self.wrap(HOSTS, '_unshelve_instance', die)
+        self.act(server, 'unshelve')
+        dying.wait_until_reached()
+        for compute in self.computes.values():
+            compute.manager.init_host(compute.service_ref)
+        self.wait(300)
+        (row,) = self.command('audit')
+        self.set_service(row['Remedy'].split()[0], forced_down=True)
+        self.repair('--give-up', server['id'])
+        self.assertEqual('SHELVED_OFFLOADED', self.state(server)[0])

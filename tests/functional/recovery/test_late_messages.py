@@ -18,13 +18,6 @@ ACTIVE = ('ACTIVE', None, 'host0')
 
 
 class Losing(base.Recovering):
-    def lose(self, server, action, arguments, message, client=base.TO_HOST):
-        held = self.hold_message(client, message)
-        self.act(server, action, arguments)
-        self.until(lambda: held)
-        self.wait()
-        return held[0]
-
     def assert_is_harmless(self, server, send, handler, owner=HOSTS):
         before, ended = self.picture(server), self.count_ends(owner, handler)
         send()
@@ -120,8 +113,8 @@ class LateMessages(Losing):
             error = self.assertRaises(RaceShown, test)
             self.assertIn('the late message has run', str(error))
             for server in self.api.get_servers():
-                self.settled(server)
-                self._delete_server(server)
+                self.api.delete_server(server['id'])
+                self.until_gone(server)
             self.sweep()
 
     def test_messages_to_a_conductor_spare_the_next_operation(self):

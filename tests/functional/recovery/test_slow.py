@@ -88,21 +88,26 @@ class Slow(base.Recovering):
 
     @as_on_stock
     def test_a_slow_conductor(self):
-        moving, gates = self.boot_on('host0'), []
-        for start in (lambda: self.act(moving, 'migrate'), self.start_boot):
-            gates.append(interleave.Gate())
-            self.wrap(self.tasks, '_schedule_instances', gates[-1].after)
-            booting = start()
-            gates[-1].wait_until_reached()
+        moving, slow = self.boot_on('host0'), interleave.Gate()
+        self.wrap(self.tasks.query_client, 'select_destinations', slow.after)
+        self.act(moving, 'migrate')
+        slow.wait_until_reached()
         self.wait(LONG)
         outcomes = self.repair('--give-up', moving['id'])
-        self.assertEqual('refused', outcomes[moving['id']])
-        for gate in gates:
-            gate.open()
+        self.assertEqual({moving['id']: 'refused'}, outcomes)
+        slow.open()
         self.until_state(moving, 'VERIFY_RESIZE', None)
-        self.act(moving, 'confirmResize')
-        self.until_event(moving, 'confirmResize', 'compute_confirm_resize')
-        self.assert_unharmed(moving, booting)
+        self.assertEqual([], self.fenced(moving))
+
+    @as_on_stock
+    def test_a_slow_conductor_of_a_boot(self):
+        slow = interleave.Gate()
+        self.wrap(self.tasks, '_schedule_instances', slow.after)
+        server = self.start_boot()
+        slow.wait_until_reached()
+        self.wait(LONG)
+        slow.open()
+        self.assert_unharmed(server)
 
     def test_a_paused_service_or_a_broker_that_is_down(self):
         for service in ('conductor', 'compute'):
@@ -169,7 +174,7 @@ class Slow(base.Recovering):
 
         server, send = self.queue_a_build()
         with self.pings_of('conductor', stock):
-            self.assert_only_reported(server, 'conductor conductor is stock')
+            self.assert_only_reported(server, 'a conductor is stock')
             outcomes = self.repair('--give-up', server['id'], grace=3600)
         self.assertEqual({server['id']: 'refused'}, outcomes)
         send()

@@ -184,7 +184,9 @@ class TwoZones(base.Audited):
         return self.change_aggregate(aggregate, **action).status_code
 
     def test_the_remedy_works_for_a_host_that_has_servers(self):
-        east = self.add_to_zone('east')
+        body = {'aggregate': {'name': 'east', 'availability_zone': 'east'}}
+        east = self.api.post_aggregate(body)['id']
+        self.change_aggregate(east, add_host={'host': 'host0'})
         self.assertEqual(
             'ACTIVE', self.boot(availability_zone='east')['status']
         )
