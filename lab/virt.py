@@ -1,6 +1,7 @@
 """The hypervisor of the lab's computes: Nova's fake, sized and breakable."""
 
 import pathlib
+import time
 from typing import Any
 
 from nova import exception
@@ -9,6 +10,8 @@ import nova.conf
 from nova.virt import fake
 
 from lab import spawn_faults
+from lab.faults import guest_log
+from lab.faults.history import GuestStart
 from lab.spec import HOSTS
 
 CONF = nova.conf.CONF
@@ -35,7 +38,24 @@ class Driver(fake.FakeDriverWithoutFakeNodes):
             raise exception.ComputeResourcesUnavailable(
                 reason='the lab made this spawn fail'
             )
+        _record('spawn', context, instance)
         super().spawn(context, instance, *args, **kwargs)
+
+    def live_migration(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        _record('live migration', context, instance)
+        super().live_migration(context, instance, *args, **kwargs)
+
+    def power_off(self, instance: Any, *args: Any, **kwargs: Any) -> None:
+        # A restart forgets the fake guests that were not running.
+        self.instances.setdefault(
+            instance.uuid,
+            fake.FakeInstance(
+                instance.name, power_state.SHUTDOWN, instance.uuid
+            ),
+        )
+        super().power_off(instance, *args, **kwargs)
 
     def resume_state_on_host_boot(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any
@@ -50,3 +70,10 @@ class Driver(fake.FakeDriverWithoutFakeNodes):
     ) -> None:
         # Nova's fake would leave the guest on the source too.
         self.destroy(context, instance, network_info=None)
+
+
+def _record(kind: str, context: Any, instance: Any) -> None:
+    start = GuestStart(
+        time.time(), kind, CONF.host, instance.uuid, context.request_id
+    )
+    guest_log.append(pathlib.Path.cwd(), start)

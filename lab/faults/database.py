@@ -7,10 +7,12 @@ import time
 from typing import Any, Callable, Dict, List
 
 import os_resource_classes
+import pymysql
 
 from lab import mariadb
 from lab.cloud import Lab
 from lab.faults import snapshot as snap
+from lab.faults.history import Fence
 
 Query = Callable[[str], List[Dict[str, Any]]]
 
@@ -49,9 +51,36 @@ MIRRORED = """
 SELECT p.name AS host, a.uuid FROM placement.resource_provider_aggregates
 JOIN placement.resource_providers p ON p.id = resource_provider_id
 JOIN placement.placement_aggregates a ON a.id = aggregate_id"""
+EVENTS = """
+SELECT a.instance_uuid, e.event, e.finish_time
+FROM (SELECT MAX(id) AS id FROM nova_cell1.instance_actions WHERE deleted = 0
+  GROUP BY instance_uuid) latest
+JOIN nova_cell1.instance_actions a USING (id)
+JOIN nova_cell1.instance_actions_events e ON e.action_id = a.id"""
+FENCES = """
+SELECT a.instance_uuid AS server, a.request_id AS request, a.action,
+  TIMESTAMPDIFF(SECOND, '1970-01-01', COALESCE(e.created_at, e.start_time)) at
+FROM instance_actions_events e JOIN instance_actions a ON a.id = e.action_id
+WHERE e.event = 'saferaces_recovery'"""
 
 
-def read(lab: Lab) -> snap.Snapshot:
+def fences(lab: Lab) -> list[Fence]:
+    return [
+        Fence(**row)
+        for cell in ('nova_cell0', 'nova_cell1')
+        for row in lab.sql(cell, FENCES)
+    ]
+
+
+def is_fenced(lab: Lab, request: str) -> bool:
+    try:
+        return any(fence.request == request for fence in fences(lab))
+    except pymysql.MySQLError:
+        # MariaDB is being restarted.
+        return False
+
+
+def read(lab: Lab, with_events: bool = False) -> snap.Snapshot:
     started = time.time()
     with mariadb.connect(lab.site) as connection:
         cursor = connection.cursor()
@@ -68,7 +97,17 @@ def read(lab: Lab) -> snap.Snapshot:
             [snap.Migration(**row) for row in query(MIGRATIONS)],
             _allocations(query),
             _aggregates(query),
+            _events(query) if with_events else [],
         )
+
+
+def _events(query: Query) -> list[snap.Event]:
+    return [
+        snap.Event(
+            row['instance_uuid'], row['event'], bool(row['finish_time'])
+        )
+        for row in query(EVENTS)
+    ]
 
 
 def _resource_class(row: dict[str, Any]) -> str:

@@ -10,6 +10,11 @@ REJECTED = 'rejected'
 FAILED = 'failed'
 UNFINISHED = 'unfinished'
 
+# What a fault can do to a cast.
+LOSE = 'lose'
+DELAY = 'delay'
+LATE = 'late'
+
 
 @dataclasses.dataclass
 class Operation:
@@ -64,6 +69,51 @@ class FailedCall:
 
 
 @dataclasses.dataclass
+class Cast:
+    """A message that carried an operation, and that a fault struck."""
+
+    at: float
+    fate: str
+    name: str
+    request: str
+    released: float | None = None
+
+    def is_held(self, now: float) -> bool:
+        """Or released so lately that its effects may be yet to come."""
+        if self.fate == LOSE:
+            return False
+        return self.released is None or now < self.released + 5
+
+
+@dataclasses.dataclass
+class Fence:
+    """The recovery ended this request's action on this server."""
+
+    at: float
+    server: str
+    request: str
+    action: str
+
+
+@dataclasses.dataclass
+class Refusal:
+    """A conductor did not let a handler begin, because of a fence."""
+
+    event: str
+    server: str
+    request: str
+
+
+@dataclasses.dataclass
+class GuestStart:
+    at: float
+    kind: str
+    host: str
+    server: str
+    request: str
+
+
+@dataclasses.dataclass
 class Room:
     """From ``at`` on, this many hosts had ample room for any flavor."""
 
@@ -86,6 +136,10 @@ class History:
     operations: list[Operation] = dataclasses.field(default_factory=list)
     faults: list[Fault] = dataclasses.field(default_factory=list)
     failed_calls: list[FailedCall] = dataclasses.field(default_factory=list)
+    casts: list[Cast] = dataclasses.field(default_factory=list)
+    fences: list[Fence] = dataclasses.field(default_factory=list)
+    refusals: list[Refusal] = dataclasses.field(default_factory=list)
+    guest_starts: list[GuestStart] = dataclasses.field(default_factory=list)
     room: list[Room] = dataclasses.field(default_factory=list)
     phases: list[Phase] = dataclasses.field(default_factory=list)
 

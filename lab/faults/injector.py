@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import concurrent.futures
 import contextlib
 import logging
 import random
 import signal
-import threading
 import time
 
 import pymysql
@@ -16,6 +14,7 @@ import pymysql
 from lab import processes
 from lab.cloud import Lab
 from lab.errors import LabError
+from lab.faults import restarts
 from lab.faults import settings
 from lab.faults.history import Fault
 from lab.faults.history import History
@@ -32,11 +31,19 @@ SERVERS = {'broker': 'rabbitmq', 'database': 'mariadb'}
 WHOLE_SERVICE = 0.25
 # Seconds to wait for a lease holder, a call or a message to strike.
 AMBUSH = 20.0
+HOST_AMBUSH = 5.0
 RESPAWN = 60.0
 # Only those that guard a request, and no announcement of a service.
 HOLDERS = """
 SELECT name, owner FROM saferaces_leases
-WHERE name NOT REGEXP '^(api:|audit|scheduler:|sweep)'"""
+WHERE name NOT REGEXP '^(api:|audit|scheduler:|recovery|sweep)'"""
+# Not a host that is forced down: it is being evacuated.
+HOSTS = """
+SELECT host, host IN (
+  SELECT host FROM instance_actions_events
+  WHERE event LIKE 'compute%' AND finish_time IS NULL
+    AND start_time > UTC_TIMESTAMP() - INTERVAL 3 SECOND) AS at_work
+FROM services WHERE topic = 'compute' AND NOT forced_down ORDER BY host"""
 
 
 class Injector:
@@ -51,10 +58,7 @@ class Injector:
         self._history = history
         self._placement = placement
         self._messages = messages
-        # One fault at a time on each process, server or proxy.
-        self._turns: dict[object, threading.Lock] = collections.defaultdict(
-            threading.Lock
-        )
+        self._turns = restarts.TURNS
 
     def run(self, steps: list[Step]) -> None:
         pool = concurrent.futures.ThreadPoolExecutor(len(steps) or 1)
@@ -74,7 +78,11 @@ class Injector:
     def _inject(self, step: Step) -> None:
         if step.role in SERVERS:
             self._restart(step)
-        elif step.role == 'placement':
+        elif step.role == 'compute':
+            self._strike_host(step)
+        elif step.role == 'operation':
+            self._strike_cast(step)
+        elif step.role == 'placement' and step.kind not in ('kill', 'stop'):
             self._tamper(step, self._placement)
         elif step.role == 'messages':
             self._tamper(step, self._messages)
@@ -109,13 +117,53 @@ class Injector:
                 time.sleep(0.5)
 
     def _tamper(self, step: Step, proxy: Proxy) -> None:
-        with self._turns[step.role]:
+        with self._turns[f'{step.role} proxy']:
             fault = self._begin(step.kind, step.role)
             with proxy.inflicting(fault):
                 time.sleep(step.seconds)
-                while not fault.hits and time.time() < fault.started + AMBUSH:
-                    time.sleep(0.1)
+                self._await_hit(fault)
             fault.ended = time.time()
+
+    def _strike_cast(self, step: Step) -> None:
+        fault = self._begin(step.kind, step.role)
+        with self._messages.casts.inflicting(fault):
+            self._await_hit(fault)
+        fault.ended = time.time()
+
+    def _await_hit(self, fault: Fault) -> None:
+        while not fault.hits and time.time() < fault.started + AMBUSH:
+            time.sleep(0.1)
+
+    def _strike_host(self, step: Step) -> None:
+        name, at_work = self._choose_host(random.Random(step.seed))
+        with self._turns[name]:
+            detail = f'{name} at work' if at_work else name
+            fault = self._begin(step.kind, step.role, detail)
+            fault.hits = 1
+            if step.kind == 'kill':
+                restarts.restart(self._lab, name)
+            else:
+                self._lab.signal(name, signal.SIGSTOP)
+                time.sleep(step.seconds)
+                self._lab.signal(name, signal.SIGCONT)
+            fault.ended = time.time()
+
+    def _choose_host(self, rng: random.Random) -> tuple[str, bool]:
+        """One that is in a handler, if any comes to be soon."""
+        names = self._lab.names('compute')
+        deadline = time.time() + HOST_AMBUSH
+        while time.time() < deadline:
+            with contextlib.suppress(pymysql.MySQLError):
+                rows = [
+                    row
+                    for row in self._lab.sql('nova_cell1', HOSTS)
+                    if not self._turns[row['host']].locked()
+                ]
+                if at_work := [row['host'] for row in rows if row['at_work']]:
+                    return rng.choice(at_work), True
+                names = [row['host'] for row in rows] or names
+            time.sleep(0.1)
+        return rng.choice(names), False
 
     def _strike_any(self, step: Step, role: str) -> None:
         rng = random.Random(step.seed)
@@ -124,8 +172,7 @@ class Injector:
             if step.kind == 'kill' and rng.random() < WHOLE_SERVICE:
                 fault = self._begin(step.kind, role, f'all of {name}')
                 fault.hits = len(self._lab.pids(name))
-                self._lab.kill(name)
-                self._lab.start(name)
+                restarts.restart(self._lab, name)
                 fault.ended = time.time()
             else:
                 pid = rng.choice(self._lab.worker_pids(name))

@@ -1,8 +1,9 @@
-"""A loopback AMQP 0-9-1 proxy that loses and duplicates deliveries.
+"""A loopback AMQP 0-9-1 proxy that loses, holds and duplicates deliveries.
 
 To lose a message it acknowledges it in the consumer's place. To duplicate
 one it turns the consumer's acknowledgement into a requeue, so that the broker
-delivers it again, as it does when a real acknowledgement is lost.
+delivers it again, as it does when a real acknowledgement is lost. A held
+message stays unacknowledged, while the connection's other frames pass it.
 """
 
 from __future__ import annotations
@@ -17,9 +18,11 @@ import socketserver
 import struct
 import threading
 
+from lab.faults.casts import Casts
+from lab.faults.history import LOSE
+from lab.faults.history import Cast
 from lab.faults.proxy import Proxy
 
-LOSE = 'lose'
 DUPLICATE = 'duplicate'
 
 # Text by which to know each kind of message, in oslo.messaging's envelope.
@@ -70,10 +73,11 @@ class MessageProxy(Proxy, socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, casts: Casts) -> None:
         super().__init__(('127.0.0.1', 0), _Connection)
         self.port = self.server_address[1]
         self.broker_port = 0
+        self.casts = casts
         self._random = random.Random(seed)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -101,6 +105,7 @@ class _Connection(socketserver.StreamRequestHandler):
         address = ('127.0.0.1', self.server.broker_port)
         self._to_requeue: set[tuple[int, bytes]] = set()
         self._writing = threading.Lock()
+        self._delivering = threading.Lock()
         with contextlib.suppress(OSError):
             with socket.create_connection(address) as self._broker:
                 self._broker.setsockopt(
@@ -116,6 +121,10 @@ class _Connection(socketserver.StreamRequestHandler):
     def _send_to_broker(self, frame: Frame) -> None:
         with self._writing:
             self._broker.sendall(bytes(frame))
+
+    def _send_to_client(self, *frames: Frame) -> None:
+        with self._delivering:
+            self.request.sendall(b''.join(map(bytes, frames)))
 
     def _relay_client(self) -> None:
         for frame in read_frames(self.rfile):
@@ -148,7 +157,7 @@ class _Connection(socketserver.StreamRequestHandler):
                 if sum(len(part.payload) for part in parts) >= size:
                     self._dispatch(partial.pop(frame.channel))
             else:
-                self.request.sendall(bytes(frame))
+                self._send_to_client(frame)
 
     def _dispatch(self, frames: list[Frame]) -> None:
         method, _, *parts = frames
@@ -157,11 +166,24 @@ class _Connection(socketserver.StreamRequestHandler):
         tag = method.payload[offset : offset + 8]
         redelivered = method.payload[offset + 8] & 1
         body = b''.join(part.payload for part in parts)
-        fate = None if redelivered else self.server.fate(body)
+        fate = cast = None
+        if not redelivered:
+            cast = self.server.casts.strike(body)
+            fate = cast.fate if cast else self.server.fate(body)
         if fate == LOSE:
             ack = Frame(METHOD, method.channel, ACK + tag + b'\0')
             self._send_to_broker(ack)
-            return
-        if fate == DUPLICATE:
-            self._to_requeue.add((method.channel, tag))
-        self.request.sendall(b''.join(map(bytes, frames)))
+        elif cast:
+            threading.Thread(
+                target=self._hold, args=(cast, frames), daemon=True
+            ).start()
+        else:
+            if fate == DUPLICATE:
+                self._to_requeue.add((method.channel, tag))
+            self._send_to_client(*frames)
+
+    def _hold(self, cast: Cast, frames: list[Frame]) -> None:
+        self.server.casts.hold(cast)
+        # If the connection has broken, the broker has delivered it anew.
+        with contextlib.suppress(OSError):
+            self._send_to_client(*frames)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import Any
+from typing import Any, Optional, Sequence
 
 from keystoneauth1 import adapter
 from keystoneauth1 import exceptions as ks_exceptions
@@ -18,20 +18,25 @@ API_TIMEOUT = 90
 DELETE_ATTEMPTS = 10
 DELETE_PAUSE = 3
 
-# An action's request body, and the state in which it should leave a server.
-ACTIONS: dict[str, tuple[dict[str, Any], str]] = {
-    'migrate': ({'migrate': None}, 'resized'),
-    'grow': ({'resize': {'flavorRef': 'medium'}}, 'resized'),
-    'shrink': ({'resize': {'flavorRef': 'small'}}, 'resized'),
-    'confirm': ({'confirmResize': None}, 'active'),
-    'revert': ({'revertResize': None}, 'active'),
+SETTLED = ('active', 'stopped')
+GONE = (None, 'soft-delete')
+Goals = Sequence[Optional[str]]
+
+# An action's request body, and the states in which it may leave a server.
+ACTIONS: dict[str, tuple[dict[str, Any], Goals]] = {
+    'migrate': ({'migrate': None}, ['resized']),
+    'grow': ({'resize': {'flavorRef': 'medium'}}, ['resized']),
+    'shrink': ({'resize': {'flavorRef': 'small'}}, ['resized']),
+    'confirm': ({'confirmResize': None}, SETTLED),
+    'revert': ({'revertResize': None}, SETTLED),
     'live-migrate': (
         {'os-migrateLive': {'host': None, 'block_migration': 'auto'}},
-        'active',
+        ['active'],
     ),
-    'evacuate': ({'evacuate': {}}, 'stopped'),
-    'shelve': ({'shelve': None}, 'shelved_offloaded'),
-    'unshelve': ({'unshelve': None}, 'active'),
+    'evacuate': ({'evacuate': {}}, ['stopped']),
+    'shelve': ({'shelve': None}, ['shelved', 'shelved_offloaded']),
+    'offload': ({'shelveOffload': None}, ['shelved_offloaded']),
+    'unshelve': ({'unshelve': None}, ['active']),
 }
 RUNNING = {'active', 'stopped', 'resized'}
 
@@ -69,23 +74,27 @@ class Operations:
         ]
         self._history.operations += boots
         if template.kind == 'boot':
-            self._follow(boots, 'active')
+            self._follow(boots, ['active'])
             return
         for op in boots:
             self._delete(op, client)
-        self._follow(boots, None)
+        self._follow(boots, GONE)
 
     def act(self, kind: str, server: Server) -> None:
         op = self._begin(kind, server=server.uuid)
-        if kind == 'delete':
-            self._delete(op, self._admin)
-            self._follow([op], None, server.fault_id)
+        if kind in ('delete', 'soft-delete'):
+            # Nova would delete a server in these states only softly.
+            force = kind == 'delete' and server.vm_state in (*SETTLED, *GONE)
+            self._delete(op, self._admin, force)
+            self._follow([op], [None] if force else GONE, server.fault_id)
             return
-        body, goal = ACTIONS[kind]
+        body, goals = ACTIONS[kind]
         path = f'/servers/{server.uuid}/action'
         self._send(op, self._admin, 'POST', path, body)
-        self._follow([op], goal, server.fault_id)
-        stayed = kind == 'live-migrate' and op.host == server.host
+        self._follow([op], goals, server.fault_id)
+        stayed = (
+            kind in ('live-migrate', 'evacuate') and op.host == server.host
+        )
         if stayed and op.outcome == hist.SUCCEEDED:
             op.outcome = self._failure(op)
 
@@ -98,12 +107,19 @@ class Operations:
         self._send(op, self._admin, 'POST', path, body)
         self._end(op, hist.SUCCEEDED if op.status == 200 else hist.REJECTED)
 
-    def _delete(self, op: Operation, client: adapter.Adapter) -> None:
+    def _delete(
+        self, op: Operation, client: adapter.Adapter, force: bool = False
+    ) -> None:
         """Ask again if the API reports a failure, as any client would."""
+        path = f'/servers/{op.server}'
         for _ in range(DELETE_ATTEMPTS):
             op.status = None
-            self._send(op, client, 'DELETE', f'/servers/{op.server}', None)
-            if op.status in (204, 404):
+            if force:
+                body = {'forceDelete': None}
+                self._send(op, client, 'POST', f'{path}/action', body)
+            else:
+                self._send(op, client, 'DELETE', path, None)
+            if op.status in (202, 204, 404):
                 return
             time.sleep(DELETE_PAUSE)
 
@@ -145,7 +161,7 @@ class Operations:
     def _follow(
         self,
         operations: list[Operation],
-        goal: str | None,
+        goals: Goals,
         old_fault: int | None = None,
     ) -> None:
         """Watch until each server is at rest, or the run ends."""
@@ -157,9 +173,7 @@ class Operations:
                 return
             moment = snapshot.at
             for op in waiting:
-                moves = [
-                    m for m in snapshot.migrations if m.server == op.server
-                ]
+                moves = snapshot.moves_of(op.server)
                 op.migrations = [m.uuid for m in moves] or op.migrations
                 server = snapshot.by_uuid.get(op.server or '')
                 if server and server.fault_id not in (None, old_fault):
@@ -169,14 +183,14 @@ class Operations:
                     seen[op.server] = state
                     op.progressed = moment
                 if op.server not in snapshot.busy:
-                    self._conclude(op, server, goal)
+                    self._conclude(op, server, goals)
 
     def _conclude(
-        self, op: Operation, server: Server | None, goal: str | None
+        self, op: Operation, server: Server | None, goals: Goals
     ) -> None:
         if server and server.vm_state in RUNNING:
             op.host = server.host
-        if (server.vm_state if server else None) == goal:
+        if (server.vm_state if server else None) in goals:
             self._end(op, hist.SUCCEEDED)
         else:
             self._end(op, self._failure(op))

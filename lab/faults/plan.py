@@ -10,12 +10,16 @@ import random
 DECK = {
     'kill-scheduler': 2,
     'stop-scheduler': 2,
-    'kill-conductor': 1,
-    'stop-conductor': 1,
+    'kill-conductor': 3,
+    'stop-conductor': 2,
     'kill-api': 1,
     'stop-api': 1,
     'kill-holder': 2,
     'stop-holder': 2,
+    'kill-compute': 2,
+    'stop-compute': 2,
+    'kill-placement': 1,
+    'stop-placement': 1,
     'restart-broker': 1,
     'restart-database': 1,
     'down-placement': 2,
@@ -24,11 +28,16 @@ DECK = {
     'drop-reply-placement': 2,
     'lose-messages': 2,
     'duplicate-messages': 2,
+    'lose-operation': 8,
+    'delay-operation': 4,
+    'late-operation': 4,
 }
 
-# Seconds. Refusals can only be judged in a calm, so one precedes each pass.
-CALM = 25.0
-GAP = (1.0, 7.0)
+# Seconds. Only in a calm are refusals judged and most operations recovered,
+# so there is one between passes.
+WARM_UP = 15.0
+CALM = 40.0
+GAP = (1.0, 5.0)
 LENGTH = (2.0, 9.0)
 
 
@@ -52,11 +61,16 @@ def make(seed: int, count: int, only: Sequence[str] = ()) -> list[Step]:
     names: list[str] = []
     while len(names) < count:
         names += rng.sample(deck, len(deck))
+    del names[count:]
+    for first in range(0, count, between_calms):
+        # Just before a calm, or its connection would break before its fence.
+        one_pass = slice(first, first + between_calms)
+        names[one_pass] = sorted(names[one_pass], key='late-operation'.__eq__)
     steps = []
-    for index, name in enumerate(names[:count]):
+    for index, name in enumerate(names):
         kind, _, role = name.rpartition('-')
         calm = index % between_calms == 0
-        delay = CALM if calm else rng.uniform(*GAP)
+        delay = (CALM if index else WARM_UP) if calm else rng.uniform(*GAP)
         seconds = rng.uniform(*LENGTH)
         steps.append(
             Step(delay, calm, kind, role, seconds, rng.getrandbits(32))

@@ -37,11 +37,13 @@ def load(path: pathlib.Path) -> Record:
 
 
 def _build(cls: type, data: dict[str, typing.Any]) -> typing.Any:
-    """Make a dataclass whose list fields hold flat dataclasses."""
+    """Make a dataclass whose list fields hold text or flat dataclasses."""
     hints = typing.get_type_hints(cls)
     fields = dict(data)
     for name, value in data.items():
         if isinstance(value, list):
             [item] = typing.get_args(hints[name])
-            fields[name] = [item(**each) for each in value]
+            fields[name] = [
+                each if item is str else item(**each) for each in value
+            ]
     return cls(**fields)

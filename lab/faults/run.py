@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import pathlib
 import time
 
 from lab.cloud import Lab
 from lab.errors import LabError
+from lab.faults import database
+from lab.faults import evidence
+from lab.faults import guest_log
 from lab.faults import plan
 from lab.faults import record as records
 from lab.faults import rolling
 from lab.faults import settings
+from lab.faults import settling
 from lab.faults import stage
 from lab.faults import views
+from lab.faults.casts import Casts
 from lab.faults.checker import verdict
 from lab.faults.history import History
 from lab.faults.history import Phase
+from lab.faults.host_failures import HostFailures
 from lab.faults.injector import Injector
 from lab.faults.message_proxy import MessageProxy
 from lab.faults.placement_proxy import PlacementProxy
@@ -30,8 +38,6 @@ from lab.spec import Spec
 LOG = logging.getLogger(__name__)
 
 RECORD = 'record.json'
-# Seconds that the cloud gets to finish its work and sweep up.
-SETTLE = 75.0
 
 
 def with_faults(
@@ -73,19 +79,21 @@ class Run:
     def observe(self) -> None:
         """Let the cloud come to rest, and add a snapshot of it."""
         LOG.info('Letting the cloud settle')
-        deadline = time.time() + SETTLE
-        while True:
-            snapshot = self.watcher.after(time.time())
-            if snapshot is None or self.workload.errors:
-                raise LabError('The run itself failed; see the error above.')
-            if time.time() > deadline:
-                break
-            judged = verdict.check([snapshot], self.record.history)
-            curable = set(judged.violations) & set(verdict.of_state(snapshot))
-            if not curable and not self.workload.under_way():
-                break
+        lab, history = self.lab, self.record.history
+        snapshot = settling.wait(lab, history, self.workload.under_way)
+        if self.watcher.after(snapshot.at) is None or self.workload.errors:
+            raise LabError('The run itself failed; see the error above.')
+        history.fences = database.fences(lab)
+        history.refusals = evidence.refusals(lab)
+        history.guest_starts = guest_log.read(lab.directory)
+        if any(verdict.of_state(snapshot)):
+            LOG.info('Running the audit')
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                by_default = pool.submit(evidence.audit, lab)
+                snapshot.audited = evidence.audit(lab, '--grace', '0')
+                snapshot.audited_by_default = by_default.result()
         LOG.info('Asking the schedulers what they see')
-        snapshot.answers = views.ask(self.lab, snapshot)
+        snapshot.answers = views.ask(lab, snapshot)
         self.record.snapshots.append(snapshot)
 
 
@@ -100,12 +108,14 @@ def running(
         stack.callback(records.save, record, lab.directory / RECORD)
         placement = PlacementProxy(history, 1.5 * settings.PLACEMENT_TIMEOUT)
         stack.callback(placement.close)
-        messages = MessageProxy(history.seed)
+        casts = Casts(history, functools.partial(database.is_fenced, lab))
+        messages = MessageProxy(history.seed, casts)
         stack.callback(messages.close)
         settings.connect_proxies(lab, placement, messages)
         stack.enter_context(lab)
         prepared = stage.prepare(lab)
         watcher = Watcher(lab, history)
         stack.callback(watcher.close)
-        workload = Workload(prepared, watcher, history)
+        hosts = HostFailures(lab, prepared, watcher, history.seed)
+        workload = Workload(prepared, watcher, history, hosts)
         yield Run(lab, (placement, messages), watcher, workload, record)

@@ -14,6 +14,9 @@ PLACEMENT_TIMEOUT = 6
 CONTROL_RPC_TIMEOUT = 8
 COMPUTE_RPC_TIMEOUT = 20
 SWEEP_INTERVAL = 3
+RECOVERY_WAIT = 20
+# Room for all the servers that a long run on stock leaves stuck.
+ALLOCATION_RATIO = 6
 
 COMMON: dict[str, dict[str, Any]] = {
     'DEFAULT': {'rpc_response_timeout': COMPUTE_RPC_TIMEOUT},
@@ -24,6 +27,7 @@ COMMON: dict[str, dict[str, Any]] = {
         'lease_term': LEASE_TERM,
         'lease_wait': 30,
         'placement_timeout': PLACEMENT_TIMEOUT,
+        'recovery_wait': RECOVERY_WAIT,
         'sweep_interval': SWEEP_INTERVAL,
     },
 }
@@ -38,14 +42,26 @@ def connect_proxies(
     transport_url = lab.transport_url().replace(
         lab.site.address('rabbitmq'), f'127.0.0.1:{messages.port}'
     )
-    for kind in 'api', 'scheduler', 'conductor', 'compute':
-        own: dict[str, dict[str, Any]] = {
-            'placement': {'endpoint_override': placement.listen(kind)}
-        }
-        if kind in ('scheduler', 'conductor'):
-            own['DEFAULT'] = {
-                'transport_url': transport_url,
-                'rpc_response_timeout': CONTROL_RPC_TIMEOUT,
-            }
-        for name in lab.names(kind):
-            lab.override(name, own)
+    control = {
+        'transport_url': transport_url,
+        'rpc_response_timeout': CONTROL_RPC_TIMEOUT,
+    }
+    defaults: dict[str, dict[str, Any]] = {
+        # Deletes are soft unless forced. No host reclaims them.
+        'api': {'reclaim_instance_interval': 3600},
+        'scheduler': control,
+        'conductor': control,
+        'compute': {
+            'transport_url': transport_url,
+            'cpu_allocation_ratio': ALLOCATION_RATIO,
+            'ram_allocation_ratio': ALLOCATION_RATIO,
+        },
+    }
+    for kind, default in defaults.items():
+        endpoint = {'endpoint_override': placement.listen(kind)}
+        for index, name in enumerate(lab.names(kind)):
+            own = dict(default)
+            if kind == 'compute' and index % 2 == 0:
+                # These hosts offload only when they are asked to.
+                own['shelved_offload_time'] = -1
+            lab.override(name, {'DEFAULT': own, 'placement': endpoint})

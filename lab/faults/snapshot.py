@@ -50,6 +50,15 @@ class Migration:
 
 
 @dataclasses.dataclass
+class Event:
+    """An event of a server's latest action."""
+
+    server: str
+    name: str
+    finished: bool
+
+
+@dataclasses.dataclass
 class Allocation:
     consumer: str
     host: str
@@ -84,11 +93,31 @@ class Snapshot:
     migrations: list[Migration] = dataclasses.field(default_factory=list)
     allocations: list[Allocation] = dataclasses.field(default_factory=list)
     aggregates: list[Aggregate] = dataclasses.field(default_factory=list)
+    # The rest is known only of a cloud at rest.
+    events: list[Event] = dataclasses.field(default_factory=list)
     answers: list[Answer] = dataclasses.field(default_factory=list)
+    # The subjects that the audit reported with no grace, and with its own.
+    audited: list[str] = dataclasses.field(default_factory=list)
+    audited_by_default: list[str] = dataclasses.field(default_factory=list)
+    # Whether every conductor and some scheduler is protected.
+    recovering: bool = False
+    # When what is wrong with it last changed.
+    changed: float = 0.0
 
     @functools.cached_property
     def by_uuid(self) -> dict[str, Server]:
         return {server.uuid: server for server in self.servers}
+
+    @functools.cached_property
+    def _moves(self) -> dict[str | None, list[Migration]]:
+        moves: dict[str | None, list[Migration]] = {}
+        for migration in self.migrations:
+            moves.setdefault(migration.server, []).append(migration)
+        return moves
+
+    def moves_of(self, server: str | None) -> list[Migration]:
+        """Its migrations, oldest first."""
+        return self._moves.get(server, [])
 
     @functools.cached_property
     def holdings(self) -> dict[str, dict[str, Resources]]:

@@ -19,6 +19,7 @@ from lab.faults import stage as staging
 from lab.faults.checker import allocations
 from lab.faults.history import History
 from lab.faults.history import Operation
+from lab.faults.host_failures import HostFailures
 from lab.faults.operations import Operations
 from lab.faults.snapshot import Server
 from lab.faults.watcher import Watcher
@@ -35,14 +36,33 @@ PAUSE = 0.25
 MOST_JOBS = 20_000
 # Servers at rest above which the workload deletes instead of booting.
 POPULATION = 24
-# A host that is forced down stays down, so there are few of them.
-SECONDS_BETWEEN_HOST_FAILURES = 150
-MOST_HOST_FAILURES = 3
+# How likely each action is, if some server is in a state for it.
+ACTIONS = {
+    'migrate': 2,
+    'grow': 1,
+    'shrink': 1,
+    'confirm': 4,
+    'revert': 4,
+    'live-migrate': 3,
+    'evacuate': 12,
+    'shelve': 4,
+    'offload': 6,
+    'unshelve': 6,
+    'soft-delete': 2,
+    'delete': 3,
+}
+CROWDED_ACTIONS = {**ACTIONS, 'delete': 12}
+# The states in which a server is only deleted.
+USELESS = ('error', 'soft-delete')
 
 
 class Workload:
     def __init__(
-        self, stage: staging.Stage, watcher: Watcher, history: History
+        self,
+        stage: staging.Stage,
+        watcher: Watcher,
+        history: History,
+        hosts: HostFailures,
     ) -> None:
         self._stage = stage
         self._watcher = watcher
@@ -53,20 +73,23 @@ class Workload:
         self._jobs: dict[threading.Thread, float] = {}
         self._stopping = threading.Event()
         self._taken: set[str] = set()
-        self._down: list[str] = []
-        self._next_host_failure = time.time() + 30
+        self._hosts = hosts
         self.errors: list[Exception] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Start requests for the length of a with block."""
         self._stopping.clear()
-        thread = self._spawn(self._dispatch)
+        threads = [
+            self._spawn(self._dispatch),
+            self._spawn(functools.partial(self._hosts.run, self._stopping)),
+        ]
         try:
             yield
         finally:
             self._stopping.set()
-            thread.join()
+            for thread in threads:
+                thread.join()
 
     def under_way(self) -> int:
         return sum(
@@ -81,13 +104,12 @@ class Workload:
             self._boot_and_delete: 1,
             self._boot_group: 1,
             self._boot_against_quota: 1,
-            self._act: 16,
+            self._act: 30,
             self._change_pool: 2,
             self._race_for_zones: 1,
         }
         while len(self._jobs) < MOST_JOBS and not self._stopping.wait(PAUSE):
             if self.under_way() < CONCURRENCY:
-                self._fail_a_host_if_due()
                 [scene] = self._random.choices(
                     list(scenes), list(scenes.values())
                 )
@@ -180,12 +202,16 @@ class Workload:
         return [boot] * (staging.QUOTA + 2)
 
     def _act(self) -> list[Job]:
-        servers = self._at_rest()
-        stranded = [s for s in servers if s.host in self._down]
-        if not servers:
+        able = collections.defaultdict(list)
+        for server in self._at_rest():
+            for kind in self._actions_for(server):
+                able[kind].append(server)
+        if not able:
             return []
-        server = self._random.choice(stranded or servers)
-        kind = self._random.choice(self._actions_for(server))
+        weights = CROWDED_ACTIONS if self._crowded() else ACTIONS
+        [kind] = self._random.choices(list(able), [weights[k] for k in able])
+        useless = [s for s in able[kind] if s.vm_state in USELESS]
+        server = self._random.choice(useless or able[kind])
         self._taken.add(server.uuid)
 
         def job() -> None:
@@ -195,38 +221,26 @@ class Workload:
         return [job]
 
     def _actions_for(self, server: Server) -> list[str]:
-        if server.vm_state == 'shelved_offloaded':
-            return ['unshelve'] * 4 + ['delete']
-        if server.vm_state == 'error':
+        down = self._hosts.down
+        if server.host in down:
+            stranded = server.vm_state in ('active', 'stopped')
+            due = self._hosts.is_being_evacuated(server.host)
+            return ['evacuate'] if stranded and due else []
+        if server.vm_state in USELESS:
             return ['delete']
+        if server.vm_state == 'shelved':
+            return ['offload']
+        if server.vm_state == 'shelved_offloaded':
+            return ['unshelve', 'delete']
         if server.vm_state == 'resized':
-            return ['confirm', 'revert']
-        if server.host in self._down:
-            return ['evacuate']
+            moves = self._watcher.latest.moves_of(server.uuid)
+            stranded = any(move.source in down for move in moves[-1:])
+            return [] if stranded else ['confirm', 'revert']
         resize = 'grow' if server.resources['VCPU'] == 1 else 'shrink'
-        moves = ['migrate', resize, 'shelve']
+        actions = ['migrate', resize, 'shelve', 'soft-delete', 'delete']
         if server.vm_state == 'active':
-            moves.append('live-migrate')
-        return moves + ['delete'] * (8 if self._crowded() else 2)
-
-    def _fail_a_host_if_due(self) -> None:
-        if (
-            time.time() < self._next_host_failure
-            or len(self._down) == MOST_HOST_FAILURES
-        ):
-            return
-        hosts = {s.host for s in self._at_rest() if s.vm_state == 'active'}
-        candidates = sorted(h for h in hosts if h and h not in self._down)
-        if not candidates:
-            return
-        host = self._random.choice(candidates)
-        with contextlib.suppress(ks_exceptions.ClientException):
-            self._stage.admin.put(
-                f'/os-services/{self._stage.service_ids[host]}',
-                json={'forced_down': True},
-            )
-            self._down.append(host)
-            self._next_host_failure += SECONDS_BETWEEN_HOST_FAILURES
+            actions.append('live-migrate')
+        return actions
 
     # Aggregates
 

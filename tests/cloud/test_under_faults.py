@@ -18,10 +18,16 @@ FEW = (
     'lose-messages',
     'duplicate-messages',
 )
+INTERRUPTIONS = (
+    'kill-conductor',
+    'lose-operation',
+    'lose-operation',
+    'delay-operation',
+    'late-operation',
+)
 ONE_OF_EACH = sum(plan.DECK.values())
 
 
-@base.long_form_only
 class FaultTest(unittest.TestCase):
     def setUp(self):
         base.stop_shared_lab()
@@ -40,6 +46,22 @@ class FaultTest(unittest.TestCase):
         outcomes = {(op.kind, op.outcome) for op in history.operations}
         self.assertIn(('boot', 'succeeded'), outcomes, text)
 
+
+class RecoveryTest(FaultTest):
+    def test_interrupted_operations_are_ended(self):
+        record = run.with_faults(
+            self.directory, self.seed, len(INTERRUPTIONS), only=INTERRUPTIONS
+        )
+        self.assert_clean(record)
+        history = record.history
+        _, text = self.judge(record)
+        fates = {cast.fate for cast in history.casts}
+        self.assertLessEqual({'lose', 'delay'}, fates, text)
+        self.assertTrue(history.fences, text)
+
+
+@base.long_form_only
+class LongTest(FaultTest):
     def test_a_few_faults_violate_nothing(self):
         self.assert_clean(
             run.with_faults(self.directory, self.seed, len(FEW), only=FEW)

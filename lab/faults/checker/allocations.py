@@ -21,9 +21,7 @@ def servers_hold_their_own(snapshot: Snapshot) -> Iterator[Finding]:
 
 def _check_server(snapshot: Snapshot, server: Server) -> Iterator[Finding]:
     evacuations = [
-        m
-        for m in snapshot.migrations
-        if m.server == server.uuid and m.kind == 'evacuation'
+        m for m in snapshot.moves_of(server.uuid) if m.kind == 'evacuation'
     ]
     # The source of an evacuation stays claimed until that host restarts.
     sources = {

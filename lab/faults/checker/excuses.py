@@ -1,4 +1,4 @@
-"""Which findings are counted apart from violations, and on what evidence."""
+"""What the stock services of a rolling run account for."""
 
 from __future__ import annotations
 
@@ -6,19 +6,9 @@ from lab.faults import history as hist
 from lab.faults.checker import finding
 from lab.faults.checker.finding import Finding
 
-DRIFT = {finding.HOLDS_OWN, finding.LEFT_BEHIND}
-
 # Nova keeps an operation's next step only in the memory of the process at
-# work or in a message, and does not retry a failed database call. The plugin
-# does not change that, so these faults cut an operation short for good.
-CUTS = {
-    ('kill', 'api'): {finding.FINISHES},
-    ('kill', 'conductor'): DRIFT | {finding.FINISHES},
-    ('switch', 'api'): {finding.FINISHES},
-    ('switch', 'conductor'): DRIFT | {finding.FINISHES},
-    ('restart', 'broker'): DRIFT | {finding.FINISHES},
-    ('restart', 'database'): DRIFT | {finding.FINISHES},
-}
+# work, so a restart of these cuts it short.
+CUTS = {'api': {finding.FINISHES}, 'conductor': finding.INTERRUPTED}
 
 # Seconds that Nova can work on a server without visibly changing it: every
 # scheduling attempt timing out. A later fault did not cause its standstill.
@@ -35,46 +25,26 @@ STOCK_RACES = {
 }
 
 
-def needs_audit(found: Finding, history: hist.History) -> str | None:
-    """Name the recorded event that only an audit can make up for."""
+def was_cut(found: Finding, history: hist.History) -> bool:
+    """Say whether a rolling run's restart struck the last operation."""
     operations = history.of_server(found.subject)
-    if not operations:
-        return None
+    if not history.rolling or not operations:
+        return False
     # The workload leaves a server alone once anything is wrong with it, so
     # the cause lies in its last operation.
     last = operations[-1]
     end = last.ended
     if end is None:
         end = max(last.started, last.progressed) + LONGEST_SILENCE
-
-    if found.rule in DRIFT | {finding.FINISHES} and any(
-        call.caller == 'compute' and _is_part_of(call, last)
-        for call in history.failed_calls
-    ):
-        return f'placement failed a compute during {last.kind}'
-
-    if last.ended is not None and last.reason.startswith('No valid host'):
+    elif last.reason.startswith('No valid host'):
         # A conductor lived to wind it up, so nothing cut it short.
-        return None
-    for fault in history.faults:
-        if (
-            found.rule in CUTS.get((fault.kind, fault.role), ())
-            and fault.started <= end
-            and (fault.ended is None or last.started <= fault.ended)
-        ):
-            return f'{fault.kind} {fault.role} during {last.kind}'
-    return None
-
-
-def _is_part_of(call: hist.FailedCall, op: hist.Operation) -> bool:
-    """A host also reads a server's allocation while it works on others."""
-    if call.at < op.started:
         return False
-    names_it = bool({op.server, *op.migrations}.intersection(call.uuids))
-    if not op.request_ids:
-        return names_it and not call.request.startswith('GET')
-    # The servers of a multi-create share its request ID.
-    return call.request_id in op.request_ids and (op.count == 1 or names_it)
+    return any(
+        found.rule in CUTS.get(fault.role, ())
+        and fault.started <= end
+        and (fault.ended is None or last.started <= fault.ended)
+        for fault in history.faults
+    )
 
 
 def is_stock_race(found: Finding, history: hist.History) -> bool:

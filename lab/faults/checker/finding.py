@@ -18,6 +18,12 @@ GROUP = 'group-policy'
 GROUP_PLACED = 'group-boot-placed'
 QUOTA = 'quota'
 PLACED = 'boot-placed'
+FENCE = 'fence-holds'
+LIVE_ENDED = 'no-live-operation-ended'
+
+ALLOCATION_RULES = {DOUBLED, HOLDS_OWN, NEVER_BUILT, LEFT_BEHIND, NO_CONSUMER}
+# What an operation that is cut short can break.
+INTERRUPTED = {FINISHES, HOLDS_OWN, LEFT_BEHIND}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,7 @@ def quota_held(history: hist.History) -> Iterator[Finding]:
             deletions = [
                 op.started
                 for op in history.of_server(boot.server)
-                if op.kind == 'delete'
+                if op.kind in ('delete', 'soft-delete')
             ]
             lives.append((boot, min(deletions, default=math.inf)))
     for boot, _ in lives:

@@ -4,16 +4,21 @@ import ddt
 import testtools
 
 from lab.faults.checker import finding as rules
+from lab.faults.checker import last_row
 from lab.faults.checker import verdict
-from lab.faults.history import FailedCall
+from lab.faults.history import Cast
 from lab.faults.history import Fault
+from lab.faults.history import Fence
+from lab.faults.history import GuestStart
 from lab.faults.history import History
 from lab.faults.history import Operation
 from lab.faults.history import Phase
+from lab.faults.history import Refusal
 from lab.faults.history import Room
 from lab.faults.snapshot import Aggregate
 from lab.faults.snapshot import Allocation
 from lab.faults.snapshot import Answer
+from lab.faults.snapshot import Event
 from lab.faults.snapshot import Host
 from lab.faults.snapshot import Migration
 from lab.faults.snapshot import Server
@@ -26,7 +31,12 @@ FIELDS = {
     Host: 'hosts',
     Migration: 'migrations',
     Server: 'servers',
-    FailedCall: 'failed_calls',
+    Event: 'events',
+    str: 'audited',
+    Cast: 'casts',
+    Fence: 'fences',
+    GuestStart: 'guest_starts',
+    Refusal: 'refusals',
     Fault: 'faults',
     Operation: 'operations',
     Phase: 'phases',
@@ -67,6 +77,9 @@ def mirrored(*aggregates):
 def judge(facts):
     snapshot = Snapshot(500, [Host(name, {'VCPU': 4}) for name in 'abc'])
     history = History(rolling=any(isinstance(f, Phase) for f in facts))
+    snapshot.recovering = not {'stock', 'mixed'} & {
+        f.name for f in facts if isinstance(f, Phase)
+    }
     for fact in facts:
         name = FIELDS[type(fact)]
         owner = snapshot if hasattr(snapshot, name) else history
@@ -85,6 +98,12 @@ RED = (Aggregate('red', 'red', ['x'], {'k': 'v'}), mirrored('red'))
 BURIED = server('error', None, buried=True)
 STUCK = server('building', None, task_state='scheduling')
 REFUSED = op('boot', 100, 105, outcome='failed', reason='No valid host')
+FENCE = Fence(100, 's', 'r', 'create')
+REFUSAL = Refusal('compute_prep_resize', 's', 'r')
+
+
+def spawn(at, server='s', request='r'):
+    return GuestStart(at, 'spawn', 'a', server, request)
 
 
 @ddt.ddt
@@ -94,7 +113,7 @@ class ViolationTest(testtools.TestCase):
         self.assertEqual(
             [rule] if rule else [], [each.rule for each in judged.violations]
         )
-        self.assertEqual(({}, []), (judged.for_audit, judged.stock_races))
+        self.assertEqual(({}, []), (judged.for_a_person, judged.stock_races))
 
     @cases(
         running=(None, server(), holds('a')),
@@ -275,18 +294,42 @@ class ViolationTest(testtools.TestCase):
     def test_refusals(self, rule, facts):
         self.expect(rule, facts)
 
+    @cases(
+        spawned_after=(rules.FENCE, FENCE, spawn(102)),
+        spawned_before=(None, FENCE, spawn(99)),
+        spawned_within_its_second=(None, FENCE, spawn(100.5)),
+        spawned_for_a_new_request=(None, FENCE, spawn(102, request='new')),
+        a_sibling_spawned=(None, FENCE, spawn(102, server='t')),
+    )
+    def test_a_fence_holds(self, rule, facts):
+        self.expect(rule, facts)
 
-def kill(role, at):
-    return Fault('kill', at, at + 2, role)
+    @cases(
+        held_back=(None, REFUSAL, Cast(0, 'late', '', 'r')),
+        not_held_back=(rules.LIVE_ENDED, REFUSAL),
+        only_delayed=(rules.LIVE_ENDED, REFUSAL, Cast(0, 'delay', '', 'r')),
+        another_was_late=(rules.LIVE_ENDED, REFUSAL, Cast(0, 'late', '', 'x')),
+    )
+    def test_no_live_operation_is_ended(self, rule, facts):
+        self.expect(rule, facts)
 
 
-def failed_call(caller='compute', uuid='s', at=101, method='PUT', request=''):
-    return FailedCall(at, caller, f'{method} /allocations', [uuid], request)
+def switch(role, at):
+    return Fault('switch', at, at + 2, role)
 
 
+def event(name, finished=True):
+    return Event('s', name, finished)
+
+
+def moving(task_state, kind, status):
+    return server(task_state=task_state), move(kind, status, 'a')
+
+
+AUDITED = 's'
+OPEN = event('compute_terminate_instance', finished=False)
 HUNG = (STUCK, op('boot', 100, None, outcome='unfinished', progressed=101))
 LEAK = (holds('a'), op('delete', 100, 105, migrations=['m']))
-ANSWERED = op('boot', 100, None, request_ids=['r'])
 STOCK, MIXED, PROTECTED = (
     Phase(0, 'stock'),
     Phase(0, 'mixed'),
@@ -304,92 +347,81 @@ class CountedApartTest(testtools.TestCase):
         self.assertEqual({**dict.fromkeys(counts, 0), column: 1}, counts)
 
     @cases(
-        conductor_killed_mid_build=(
-            'for_audit',
-            *HUNG,
-            kill('conductor', 101),
+        open_handler=(last_row.OPEN_HANDLER, STUCK, OPEN),
+        its_missing_allocation=(last_row.OPEN_HANDLER, server('error'), OPEN),
+        finished_handler=(None, STUCK, event('compute_terminate_instance')),
+        open_in_a_conductor=(None, STUCK, event('conductor_x', False)),
+        open_for_another=(None, STUCK, Event('t', 'compute_x', False)),
+        a_double_claim=(None, server(), *map(holds, 'ab'), OPEN),
+        resize_prep=(None, *moving('resize_prep', 'resize', 'pre-migrating')),
+        resize_migrated=(
+            last_row.RESIZE,
+            *moving('resize_migrated', 'resize', 'post-migrating'),
         ),
-        conductor_killed_before=('violations', *HUNG, kill('conductor', 90)),
-        conductor_killed_long_after=(
-            'violations',
-            *HUNG,
-            kill('conductor', 200),
+        resize_put_back=(None, *moving(None, 'resize', 'migrating'), OPEN),
+        confirm_not_begun=(None, *moving(None, 'resize', 'confirming')),
+        confirm_begun=(
+            last_row.RESIZE,
+            *moving(None, 'resize', 'confirming'),
+            event('compute_confirm_resize'),
         ),
-        conductor_only_paused=(
-            'violations',
-            *HUNG,
-            Fault('stop', 101, 105, 'conductor'),
-        ),
-        scheduler_killed=('violations', *HUNG, kill('scheduler', 101)),
-        api_killed_mid_build=('for_audit', *HUNG, kill('api', 100)),
-        api_killed_is_no_reason_to_leak=(
-            'violations',
-            *LEAK,
-            kill('api', 101),
-        ),
-        compute_was_failed=('for_audit', *LEAK, failed_call()),
-        compute_was_failed_for_its_migration=(
-            'for_audit',
-            holds('a', 'm'),
-            LEAK[1],
-            failed_call(uuid='m'),
-        ),
-        compute_was_failed_earlier=('violations', *LEAK, failed_call(at=50)),
-        compute_was_failed_for_another=(
-            'violations',
-            *LEAK,
-            failed_call(uuid='t'),
-        ),
-        compute_only_read_it=('violations', *LEAK, failed_call(method='GET')),
-        compute_was_failed_within_its_request=(
-            'for_audit',
-            STUCK,
-            ANSWERED,
-            failed_call(uuid='provider', request='r'),
-        ),
-        compute_was_failed_within_another_request=(
-            'violations',
-            STUCK,
-            ANSWERED,
-            failed_call(request='other'),
-        ),
-        compute_was_failed_for_its_sibling=(
-            'violations',
-            STUCK,
-            op('boot', 100, None, request_ids=['r'], count=2),
-            failed_call(uuid='t', request='r'),
-        ),
-        nothing_excuses_a_build_that_a_conductor_gave_up=(
-            'violations',
-            server('error', None, fault='No valid host was found.'),
+        confirmed_and_holding=(
+            None,
+            *moving(None, 'resize', 'confirmed'),
+            event('compute_confirm_resize'),
             holds('a'),
-            op('boot', 100, 105),
-            failed_call(),
+            holds('b', 'm'),
         ),
-        conductor_was_failed=('violations', *LEAK, failed_call('conductor')),
-        a_refused_move_was_not_cut_short=(
-            'violations',
-            server(),
-            op('migrate', 100, 105, outcome='failed', reason='No valid host'),
-            kill('conductor', 101),
+        live_accepted=(
+            None,
+            *moving('migrating', 'live-migration', 'accepted'),
         ),
-        nothing_excuses_a_double_claim=(
-            'violations',
-            server(),
-            *map(holds, 'ab'),
-            op('boot', 100, 105),
-            kill('conductor', 101),
-            failed_call(),
+        live_queued=(
+            last_row.LIVE,
+            *moving('migrating', 'live-migration', 'queued'),
         ),
-        nothing_excuses_a_buried_claim=(
-            'violations',
-            BURIED,
-            holds('a'),
-            REFUSED,
-            kill('conductor', 101),
+        live_failed_on_its_host=(
+            last_row.FAILED_LIVE,
+            *moving(None, 'live-migration', 'error'),
+            event('compute_live_migration'),
+        ),
+        live_failed_before_that=(
+            None,
+            *moving(None, 'live-migration', 'error'),
+        ),
+        evacuation_accepted=(
+            None,
+            *moving('rebuilding', 'evacuation', 'accepted'),
+        ),
+        evacuation_begun=(
+            last_row.EVACUATION,
+            *moving('rebuilding', 'evacuation', 'pre-migrating'),
         ),
     )
-    def test_audit(self, column, facts):
+    def test_left_to_a_person(self, case, facts):
+        judged = judge([*facts, AUDITED])
+        self.assertEqual(
+            ([case], 0) if case else ([], 1),
+            (list(judged.for_a_person.values()), len(judged.violations)),
+        )
+
+    def test_what_the_audit_misses_is_a_violation(self):
+        self.expect('violations', [STUCK, OPEN])
+
+    def test_no_fault_excuses_anything(self):
+        killed = Fault('kill', 101, 103, 'conductor')
+        self.expect('violations', [*HUNG, killed, AUDITED])
+
+    @cases(
+        on_stock=('cut', STOCK, *HUNG, switch('conductor', 101)),
+        protected=('violations', PROTECTED, *HUNG, switch('conductor', 101)),
+        before=('violations', STOCK, *HUNG, switch('conductor', 90)),
+        long_after=('violations', STOCK, *HUNG, switch('conductor', 200)),
+        a_scheduler=('violations', STOCK, *HUNG, switch('scheduler', 101)),
+        the_api=('cut', STOCK, *HUNG, switch('api', 100)),
+        the_api_leaks_nothing=('violations', STOCK, *LEAK, switch('api', 101)),
+    )
+    def test_cut_by_a_rolling_restart(self, column, facts):
         self.expect(column, facts)
 
     @cases(

@@ -1,20 +1,24 @@
 import json
 import socket
 import struct
+import threading
 
 import ddt
 import fixtures
 from oslo_messaging._drivers import common as rpc_common
 import testtools
 
+from lab.faults import casts
 from lab.faults import message_proxy as amqp
 from lab.faults.history import Fault
+from lab.faults.history import History
 
 TAG = struct.pack('>Q', 7)
 ACK = amqp.Frame(amqp.METHOD, 1, amqp.ACK + TAG + b'\0')
 REQUEUE = amqp.Frame(amqp.METHOD, 1, amqp.REJECT + TAG + b'\1')
 HEARTBEAT = amqp.Frame(8, 0, b'')
 SCHEDULE = {'method': 'select_destinations'}
+BUILD = {'method': 'build_and_run_instance', '_context_request_id': 'req-1'}
 
 
 def delivery(message, redelivered=b'\0'):
@@ -52,7 +56,11 @@ class MessageProxyTest(testtools.TestCase):
     def setUp(self):
         super().setUp()
         self.useFixture(fixtures.MockPatchObject(amqp, 'SHARE', 1))
-        self.proxy = amqp.MessageProxy(seed=0)
+        self.useFixture(fixtures.MockPatchObject(casts, 'AFTER_FENCE', 0))
+        self.history = History()
+        self.fenced = threading.Event()
+        self.casts = casts.Casts(self.history, lambda _: self.fenced.wait(10))
+        self.proxy = amqp.MessageProxy(0, self.casts)
         self.addCleanup(self.proxy.close)
         with socket.create_server(('127.0.0.1', 0)) as listener:
             self.proxy.broker_port = listener.getsockname()[1]
@@ -93,6 +101,27 @@ class MessageProxyTest(testtools.TestCase):
     def test_other_messages_pass(self):
         told = self.deliver('lose', delivery({'method': 'object_action'}))
         self.assertEqual([ACK], told)
+
+    def test_a_host_gets_no_duplicate(self):
+        self.assertEqual([ACK], self.deliver('duplicate', delivery(BUILD)))
+
+    def test_a_fault_loses_one_cast_and_no_call(self):
+        call = delivery({**BUILD, '_reply_q': 'q'})
+        with self.casts.inflicting(Fault('lose', 0)):
+            self.broker.send(*call, *delivery(BUILD), *delivery(BUILD))
+            self.assertEqual(call + delivery(BUILD), self.consumer.receive(8))
+        self.assertEqual([ACK], self.broker.receive())
+
+    def test_a_late_cast_is_overtaken_until_its_fence(self):
+        with self.casts.inflicting(Fault('late', 0)):
+            self.broker.send(*delivery(BUILD), *delivery(SCHEDULE))
+            self.assertEqual(delivery(SCHEDULE), self.consumer.receive(4))
+        [cast] = self.history.casts
+        self.assertEqual(
+            ('late', 'req-1', None), (cast.fate, cast.request, cast.released)
+        )
+        self.fenced.set()
+        self.assertEqual(delivery(BUILD), self.consumer.receive(4))
 
     def test_a_broker_that_dies_disconnects_the_consumer(self):
         self.broker.close()

@@ -22,6 +22,10 @@ class PlanTest(testtools.TestCase):
                 one_pass[:1], [s for s in one_pass if s.after_calm]
             )
 
+    def test_late_messages_come_just_before_a_calm(self):
+        kinds = [s.kind for s in plan.make(7, sum(plan.DECK.values()))]
+        self.assertEqual({'late'}, set(kinds[kinds.index('late') :]))
+
     def test_can_be_limited_to_some_faults(self):
         steps = plan.make(7, 3, ['drop-reply-placement'])
         self.assertEqual(

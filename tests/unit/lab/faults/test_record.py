@@ -23,6 +23,9 @@ class RecordTest(testtools.TestCase):
             history.History(
                 seed=42,
                 operations=[history.Operation('boot', 1, migrations=['m'])],
+                fences=[
+                    history.Fence(at, 's', 'r', 'create') for at in (9, 30)
+                ],
                 faults=[
                     history.Fault('kill', 1, role='api', hits=1),
                     history.Fault('lose', 2, role='messages'),
@@ -30,6 +33,8 @@ class RecordTest(testtools.TestCase):
             ),
             [
                 snapshot.Snapshot(
+                    audited=['s'],
+                    changed=32,
                     hosts=[snapshot.Host('a', {'VCPU': 1})],
                     allocations=[snapshot.Allocation('s', 'a', {'VCPU': 1})],
                 )
@@ -57,7 +62,13 @@ class RecordTest(testtools.TestCase):
             report.text(self.record, judged),
             "VIOLATION nothing-left-behind: s is gone, holds {'a': "
             "{'VCPU': 1}}\n"
-            'Seed 42: 1 faults struck, 1 violations, 0 left for an audit',
+            'Recoveries: 2 (create 2).\n'
+            'The last came 28 s after the last fault ended.\n'
+            'Fences refused the handlers of 0 requests.\n'
+            'The cloud came to rest 30 s after the last fault ended.\n'
+            'Seed 42: 1 faults struck, 1 violations (0 stuck operations, '
+            '1 leaked or missing allocations, 0 others), '
+            '0 servers for a person',
         )
 
     def assertEndsWith(self, text, ending):
