@@ -18,7 +18,7 @@ prep_resize resize_instance live_migration rebuild_instance confirm_resize
 revert_resize shelve_instance shelve_offload_instance
 unshelve_instance""".split()
 # By oslo.messaging's namespace and method.
-NAMES = {
+NAMES: dict[tuple[str | None, str], str] = {
     **{('compute_task', name): f'conductor {name}' for name in TO_CONDUCTORS},
     **{(None, name): f'host {name}' for name in TO_HOSTS},
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import threading
 import time
 
@@ -16,10 +15,11 @@ from lab.faults.stage import Stage
 from lab.faults.watcher import Watcher
 
 MOST_DOWN = 3
+# From each host.
+EVACUATIONS = 4
 # Seconds.
 FIRST = 8.0
 BETWEEN = 40.0
-EVACUATING = 12.0
 LEAST_DOWN = 20.0
 # A host that restarts destroys the guest of an open evacuation, so it waits
 # for those. Not for ever, since on stock some never end.
@@ -27,19 +27,15 @@ LONGEST_DOWN = 240.0
 
 
 class HostFailures:
-    def __init__(
-        self, lab: Lab, stage: Stage, watcher: Watcher, seed: int
-    ) -> None:
+    def __init__(self, lab: Lab, stage: Stage, watcher: Watcher) -> None:
         self._lab = lab
         self._stage = stage
         self._watcher = watcher
-        self._random = random.Random(f'hosts {seed}')
         # Since when each is forced down.
         self.down: dict[str, float] = {}
+        # The servers that the workload is yet to evacuate.
+        self.stranded: list[str] = []
         self._restarted: set[str] = set()
-
-    def is_being_evacuated(self, host: str | None) -> bool:
-        return time.time() < self.down.get(host or '', 0) + EVACUATING
 
     def run(self, stopping: threading.Event) -> None:
         due = time.time() + FIRST
@@ -52,8 +48,8 @@ class HostFailures:
 
     def _fail_one(self) -> bool:
         snapshot = self._watcher.latest
-        hosts = [
-            server.host
+        able = [
+            server
             for server in snapshot.servers
             if server.vm_state == 'active'
             and server.uuid not in snapshot.busy
@@ -61,12 +57,14 @@ class HostFailures:
             and server.host not in self.down
             and not restarts.TURNS[server.host].locked()
         ]
+        hosts = [server.host for server in able if server.host]
         if not hosts or len(self.down) >= MOST_DOWN:
             return False
-        host = self._random.choice(hosts)
+        host = max(hosts, key=hosts.count)
         self._force(host, down=True)
         # Even without an answer, since it may be down all the same.
         self.down[host] = time.time()
+        self.stranded = [s.uuid for s in able if s.host == host][:EVACUATIONS]
         return True
 
     def _may_return(self, host: str) -> bool:

@@ -116,6 +116,6 @@ def running(
         prepared = stage.prepare(lab)
         watcher = Watcher(lab, history)
         stack.callback(watcher.close)
-        hosts = HostFailures(lab, prepared, watcher, history.seed)
+        hosts = HostFailures(lab, prepared, watcher)
         workload = Workload(prepared, watcher, history, hosts)
         yield Run(lab, (placement, messages), watcher, workload, record)

@@ -31,7 +31,7 @@ Job = Callable[[], object]
 # Requests under way at which no more are started. One that has taken longer
 # than PATIENCE seconds no longer counts, so stuck ones do not end the load.
 CONCURRENCY = 6
-PATIENCE = 15.0
+PATIENCE = 10.0
 PAUSE = 0.25
 MOST_JOBS = 20_000
 # Servers at rest above which the workload deletes instead of booting.
@@ -44,7 +44,6 @@ ACTIONS = {
     'confirm': 4,
     'revert': 4,
     'live-migrate': 3,
-    'evacuate': 12,
     'shelve': 4,
     'offload': 6,
     'unshelve': 6,
@@ -109,6 +108,7 @@ class Workload:
             self._race_for_zones: 1,
         }
         while len(self._jobs) < MOST_JOBS and not self._stopping.wait(PAUSE):
+            self._start(self._evacuate())
             if self.under_way() < CONCURRENCY:
                 [scene] = self._random.choices(
                     list(scenes), list(scenes.values())
@@ -211,21 +211,32 @@ class Workload:
         weights = CROWDED_ACTIONS if self._crowded() else ACTIONS
         [kind] = self._random.choices(list(able), [weights[k] for k in able])
         useless = [s for s in able[kind] if s.vm_state in USELESS]
-        server = self._random.choice(useless or able[kind])
+        return [self._job(kind, self._random.choice(useless or able[kind]))]
+
+    def _evacuate(self) -> list[Job]:
+        stranded = self._hosts.stranded
+        if not stranded:
+            return []
+        uuid = stranded.pop()
+        return [
+            self._job('evacuate', server)
+            for server in self._at_rest()
+            if server.uuid == uuid and server.host in self._hosts.down
+        ]
+
+    def _job(self, kind: str, server: Server) -> Job:
         self._taken.add(server.uuid)
 
         def job() -> None:
             self._operations.act(kind, server)
             self._taken.discard(server.uuid)
 
-        return [job]
+        return job
 
     def _actions_for(self, server: Server) -> list[str]:
         down = self._hosts.down
         if server.host in down:
-            stranded = server.vm_state in ('active', 'stopped')
-            due = self._hosts.is_being_evacuated(server.host)
-            return ['evacuate'] if stranded and due else []
+            return []
         if server.vm_state in USELESS:
             return ['delete']
         if server.vm_state == 'shelved':
