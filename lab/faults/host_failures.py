@@ -18,7 +18,7 @@ MOST_DOWN = 3
 # From each host.
 EVACUATIONS = 4
 # Seconds.
-FIRST = 8.0
+FIRST = 5.0
 BETWEEN = 40.0
 LEAST_DOWN = 20.0
 # A host that restarts destroys the guest of an open evacuation, so it waits

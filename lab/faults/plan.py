@@ -35,7 +35,7 @@ DECK = {
 
 # Seconds. Only in a calm are refusals judged and most operations recovered,
 # so there is one between passes.
-WARM_UP = 15.0
+WARM_UP = 10.0
 CALM = 40.0
 GAP = (1.0, 5.0)
 LENGTH = (2.0, 9.0)

@@ -48,6 +48,7 @@ def with_faults(
     only: Sequence[str] = (),
 ) -> records.Record:
     with running(directory, History(seed), protected) as run:
+        run.workload.populate()
         with run.workload.running():
             injector = Injector(run.lab, run.record.history, *run.proxies)
             injector.run(plan.make(seed, count, only))

@@ -34,7 +34,7 @@ CONCURRENCY = 6
 PATIENCE = 10.0
 PAUSE = 0.25
 MOST_JOBS = 20_000
-# Servers at rest above which the workload deletes instead of booting.
+# Sound servers at rest above which the workload boots no more.
 POPULATION = 24
 # How likely each action is, if some server is in a state for it.
 ACTIONS = {
@@ -50,7 +50,7 @@ ACTIONS = {
     'soft-delete': 2,
     'delete': 3,
 }
-CROWDED_ACTIONS = {**ACTIONS, 'delete': 12}
+LITTERED_ACTIONS = {**ACTIONS, 'delete': 8}
 # The states in which a server is only deleted.
 USELESS = ('error', 'soft-delete')
 
@@ -90,6 +90,10 @@ class Workload:
             for thread in threads:
                 thread.join()
 
+    def populate(self) -> None:
+        """Boot servers to act on, since few boots succeed under faults."""
+        self._boot(count=POPULATION - 4)
+
     def under_way(self) -> int:
         return sum(
             thread.is_alive() and time.time() - started < PATIENCE
@@ -98,12 +102,12 @@ class Workload:
 
     def _dispatch(self) -> None:
         scenes = {
-            self._boot_one: 3,
-            self._boot_several: 2,
+            self._boot_one: 4,
+            self._boot_several: 3,
             self._boot_and_delete: 1,
             self._boot_group: 1,
             self._boot_against_quota: 1,
-            self._act: 30,
+            self._act: 45,
             self._change_pool: 2,
             self._race_for_zones: 1,
         }
@@ -147,7 +151,13 @@ class Workload:
         ]
 
     def _crowded(self) -> bool:
-        return len(self._at_rest()) >= POPULATION
+        sound = [s for s in self._at_rest() if self._is_movable(s)]
+        return len(sound) >= POPULATION
+
+    def _is_movable(self, server: Server) -> bool:
+        return not (
+            server.vm_state in USELESS or server.host in self._hosts.down
+        )
 
     def _boot(self, kind: str = 'boot', **fields: Any) -> None:
         op = Operation(kind, time.time(), **fields)
@@ -208,7 +218,8 @@ class Workload:
                 able[kind].append(server)
         if not able:
             return []
-        weights = CROWDED_ACTIONS if self._crowded() else ACTIONS
+        littered = len(able.get('delete', ())) > 2 * POPULATION
+        weights = LITTERED_ACTIONS if littered else ACTIONS
         [kind] = self._random.choices(list(able), [weights[k] for k in able])
         useless = [s for s in able[kind] if s.vm_state in USELESS]
         return [self._job(kind, self._random.choice(useless or able[kind]))]
