@@ -38,13 +38,13 @@ MOST_JOBS = 20_000
 POPULATION = 24
 # How likely each action is, if some server is in a state for it.
 ACTIONS = {
-    'migrate': 2,
-    'grow': 1,
-    'shrink': 1,
+    'migrate': 4,
+    'grow': 3,
+    'shrink': 3,
     'confirm': 4,
     'revert': 4,
     'live-migrate': 3,
-    'shelve': 4,
+    'shelve': 3,
     'offload': 6,
     'unshelve': 6,
     'soft-delete': 2,
@@ -92,7 +92,9 @@ class Workload:
 
     def populate(self) -> None:
         """Boot servers to act on, since few boots succeed under faults."""
-        self._boot(count=POPULATION - 4)
+        # A few at a time, to stay well within the short RPC timeout.
+        for _ in range(POPULATION // 5):
+            self._boot(count=5)
 
     def under_way(self) -> int:
         return sum(
