@@ -67,7 +67,7 @@ class Observer:
             sources = {
                 move.source
                 for each in unplaced.values()
-                for move in each.server.migrations
+                for move in each.record.migrations
                 if move.kind == 'evacuation'
             }
             usable = {

@@ -1,6 +1,5 @@
 """Ending an operation harms neither its guest nor what comes next."""
 
-
 from nova.compute import api as compute_api
 from nova.compute import manager as compute_manager
 from nova.conductor import manager as conductor_manager

@@ -1,6 +1,5 @@
 """What older releases of Nova have left in the databases."""
 
-
 from nova import objects
 from nova.compute import manager as compute_manager
 from nova.conductor import manager as conductor_manager

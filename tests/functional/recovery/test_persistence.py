@@ -1,6 +1,5 @@
 """Recovery misses no operation, and does not repeat itself for ever."""
 
-
 from nova import exception
 from nova.compute import claims
 from nova.compute import manager as compute_manager
