@@ -155,7 +155,7 @@ class Recovering(base.Audited):
             self.migrations(server),
         )
 
-    def lose(self, server, action, arguments, message, client=base.TO_HOST):
+    def lose(self, server, action, arguments, message, client=TO_HOST):
         held = self.hold_message(client, message)
         self.act(server, action, arguments)
         self.until(lambda: held)
@@ -164,9 +164,7 @@ class Recovering(base.Audited):
 
     def lose_boot(self):
         """One that has only its build request."""
-        held = self.hold_message(
-            base.TO_CONDUCTOR, 'schedule_and_build_instances'
-        )
+        held = self.hold_message(TO_CONDUCTOR, 'schedule_and_build_instances')
         server = self.start_boot()
         self.until(lambda: held)
         return server
