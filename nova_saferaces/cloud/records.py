@@ -69,7 +69,6 @@ class Record:
                 or server.task_state
                 or server.vm_state in UNSETTLED
                 or server.open_migrations
-                or (server.vm_state == 'shelved_offloaded' and server.host)
             )
         )
 

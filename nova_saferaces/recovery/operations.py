@@ -178,7 +178,7 @@ def find(every: cells.AllCells) -> list[Operation]:
 def read(every: cells.AllCells, uuids: Collection[str]) -> list[Operation]:
     """Those of these servers' operations that are not over."""
     records = Records(every).read(uuids, with_archives=False).values()
-    busy = [r for r in records if r.is_complete and r.is_busy]
+    busy = [r for r in records if r.is_complete and _is_unfinished(r)]
     _date_by_batch([r for r in busy if r.has_build_request and not r.cell])
     logs = logs_of(every, busy)
     return [
@@ -242,6 +242,13 @@ def is_unsettled(server: servers.Server, log: Sequence[Action]) -> bool:
     tries = [each for each in log if each.name == 'live-migration'][::-1]
     begun = (each.name for each in _handlers(tries[:count]))
     return 'compute_pre_live_migration' in begun
+
+
+def _is_unfinished(record: Record) -> bool:
+    server = record.live
+    # An offload ends by clearing the host, after the task state.
+    is_offloading = server and server.vm_state == 'shelved_offloaded'
+    return record.is_busy or bool(server and is_offloading and server.host)
 
 
 def _kind(record: Record, log: Sequence[Action]) -> str | None:

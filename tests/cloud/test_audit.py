@@ -96,13 +96,16 @@ class StockDamageTest(AuditTest):
             **self.work_without_placement(),
             **self.outlast_and_kill_the_conductors(),
         }
-        damaged = database.read(self.lab)
 
         found = self.command('audit')
         with self.subTest('the audit'):
             self.assertEqual(
                 expected, {r['Subject']: r['Kind'] for r in found}
             )
+        # With no fence, only its user can end a stuck boot.
+        stuck = next(r for r in found if r['Kind'] == 'stuck-in-scheduling')
+        self.compute.delete(f'/servers/{stuck["Subject"]}')
+        damaged, found = database.read(self.lab), self.command('audit')
         path = f'{self.enterContext(tempfile.TemporaryDirectory())}/journal'
         done = self.mend_all(found, f'--journal={path}')
         self.assertEqual({'done'}, {row['Outcome'] for row in done}, done)
@@ -265,8 +268,15 @@ class UnderFaultsTest(AuditTest):
         if unsure := [row for row in done if 'either host' in row['Detail']]:
             print(f'{len(unsure)} live migrations need naming a second time')
             done = self.mend_all(self.command('audit'))
-        self.assertEqual([], self.command('audit'), done)
-        self.assertEqual([], self.broken_rules())
+        # Where a host may be at work, giving up is refused.
+        left = {
+            row['Subject']
+            for row in done
+            if row['Kind'].startswith('stuck') and row['Outcome'] != 'done'
+        }
+        reported = {row['Subject'] for row in self.command('audit')}
+        self.assertLessEqual(reported, left, done)
+        self.assertLessEqual({f.subject for f in self.broken_rules()}, left)
         after = database.read(self.lab)
         self.assertEqual(
             {server.uuid: server.host for server in before.servers},
