@@ -66,14 +66,29 @@ class Injector:
             futures: list[concurrent.futures.Future[None]] = []
             for step in steps:
                 if step.after_calm:
-                    for future in futures:
-                        future.result()
+                    self._await_calm(futures)
                 time.sleep(step.delay)
                 futures.append(pool.submit(self._inject, step))
-            for future in futures:
-                future.result()
+            self._await_calm(futures)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _await_calm(
+        self, futures: list[concurrent.futures.Future[None]]
+    ) -> None:
+        for future in futures:
+            future.result()
+        for name in self._lab.names('placement', *CONTROL_KINDS):
+            with self._turns[name]:
+                self._revive(name)
+
+    def _revive(self, name: str) -> None:
+        """As a supervisor would: one that starts in an outage may give up."""
+        workers = self._lab.services[name].workers
+        if len(self._lab.worker_pids(name)) < workers:
+            fault = self._begin('kill', self._lab.services[name].kind, name)
+            restarts.restart(self._lab, name)
+            fault.ended = time.time()
 
     def _inject(self, step: Step) -> None:
         if step.role in SERVERS:
@@ -169,14 +184,15 @@ class Injector:
         rng = random.Random(step.seed)
         name = rng.choice(self._lab.names(role))
         with self._turns[name]:
-            if step.kind == 'kill' and rng.random() < WHOLE_SERVICE:
-                fault = self._begin(step.kind, role, f'all of {name}')
+            pids = self._lab.worker_pids(name)
+            is_whole = step.kind == 'kill' and rng.random() < WHOLE_SERVICE
+            if is_whole or not pids:
+                fault = self._begin('kill', role, f'all of {name}')
                 fault.hits = len(self._lab.pids(name))
                 restarts.restart(self._lab, name)
                 fault.ended = time.time()
             else:
-                pid = rng.choice(self._lab.worker_pids(name))
-                self._strike(step.kind, name, pid, step.seconds)
+                self._strike(step.kind, name, rng.choice(pids), step.seconds)
 
     def _strike_holder(self, step: Step) -> None:
         """Freeze a worker while it holds a lease; on stock, any worker."""
@@ -238,11 +254,13 @@ class Injector:
                 processes.send([pid], signal.SIGCONT)
         else:
             processes.send([pid], signal.SIGKILL)
-            while len(set(self._lab.worker_pids(name)) - {pid}) < (
-                service.workers
-            ):
-                if time.time() > fault.started + RESPAWN:
-                    raise LabError(f'{name} did not replace its worker.')
+            while time.time() < fault.started + RESPAWN:
+                others = set(self._lab.worker_pids(name)) - {pid}
+                if len(others) >= service.workers or not self._lab.pids(name):
+                    break
                 time.sleep(0.3)
-            self._lab.wait_until_ready(name)
+            try:
+                self._lab.wait_until_ready(name)
+            except LabError:
+                restarts.restart(self._lab, name)
         fault.ended = time.time()

@@ -10,6 +10,7 @@ the fence. So either recovery sees the handler, or the handler is refused.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+import contextlib
 from typing import Any
 
 from nova import exception
@@ -27,6 +28,7 @@ from nova_saferaces.cloud import cells
 from nova_saferaces.cloud.actions import ACTIONS
 from nova_saferaces.cloud.actions import EVENTS
 from nova_saferaces.cloud.actions import Action
+from nova_saferaces.db import cleanups
 from nova_saferaces.db import outages
 
 LOG = logging.getLogger(__name__)
@@ -105,11 +107,21 @@ def action_event_start(
     values: dict[str, Any],
 ) -> models.InstanceActionEvent:
     event = stock(context, values)
-    if not refuses(context, values['instance_uuid'], values['event']):
-        return event
-    removal = EVENTS.delete().where(EVENTS.c.id == event.id)
-    cells.write(context, lambda conn: conn.execute(removal))
-    raise refusal(context)
+    with contextlib.ExitStack() as stack:
+        # Its handler will not run, and must not seem to be running.
+        stack.callback(_remove, context, event.id)
+        if refuses(context, values['instance_uuid'], values['event']):
+            raise refusal(context)
+        stack.pop_all()
+    return event
+
+
+def _remove(context: RequestContext, event_id: int) -> None:
+    removal = EVENTS.delete().where(EVENTS.c.id == event_id)
+    cleanups.run(
+        f'remove an event of {context.request_id}',
+        lambda: cells.write(context, lambda conn: conn.execute(removal)),
+    )
 
 
 def refusal(context: RequestContext) -> Exception:

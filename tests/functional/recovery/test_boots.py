@@ -1,12 +1,14 @@
 """An interrupted boot ends in ERROR, holds nothing, and can be deleted."""
 
 from nova import objects
+from nova.compute.manager import ComputeManager
 from nova.conductor import manager as conductor_manager
 from nova.tests import fixtures as nova_fixtures
 
 from nova_saferaces.recovery import burial
 from nova_saferaces.recovery import endings
 from nova_saferaces.recovery import fence
+from tests.functional import db_faults
 from tests.functional import faults
 from tests.functional import interleave
 from tests.functional.base import race
@@ -117,6 +119,22 @@ class Boots(base.Recovering):
         )
         self.until(lambda: self.wire.count(lambda m, _: m == 'delete') > 1)
         self.wire.heal()
+        self.wait()
+        self.assert_ended_cleanly(server)
+
+    def test_a_database_that_fails_as_the_fence_is_looked_for(self):
+        self.options(database_wait=0)
+        ours = self.useFixture(db_faults.OurTransactions())
+        begun = self.count_ends(ComputeManager, '_do_build_and_run_instance')
+
+        def fail(name, attempt):
+            if 'recovery.fence' in name[0]:
+                raise db_faults.lost_connection()
+            return attempt()
+
+        ours.hook = fail
+        server = self.start_boot(tags=['kept'], **base.from_volume())
+        self.until(lambda: begun)
         self.wait()
         self.assert_ended_cleanly(server)
 
