@@ -13,7 +13,8 @@ from lab.errors import LabError
 TURNS: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
 ATTEMPTS = 5
-START_TIMEOUT = 90.0
+# A host with many servers is slow to start on a busy machine.
+START_TIMEOUT = 400.0
 
 
 def restart(lab: Lab, name: str) -> None:

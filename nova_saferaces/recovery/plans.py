@@ -172,9 +172,12 @@ def _live_migration(op: Operation, server: Server) -> Plan:
             f'{move.source}. Then audit again'
         )
         return Plan(None, advice, may_be_slow=True)
-    if server.host != move.source:
+    if server.host and server.host == move.destination:
         first = f'Check that the guest runs on {server.host} alone'
         return _for_a_person(op, Step.FINISH, first)
+    if server.host != move.source:  # It has been shelved since.
+        first = f'Check that {move.destination} has no guest of it'
+        return _for_a_person(op, Step.ROLL_BACK, first)
     return _half_moved(op)
 
 
