@@ -48,20 +48,6 @@ def includes(
     )
 
 
-def kept_on_reschedule(held: Amounts, has_no_host: bool) -> Amounts:
-    """What stays when a conductor claims an alternate host.
-
-    Unlike the scheduler, it keeps nothing of a server that has no host: that
-    is the claim of the host that failed, which could not give it back.
-    """
-    return {} if has_no_host else held
-
-
-def holds_alternate(held: Amounts, claim: Amounts, has_no_host: bool) -> bool:
-    """Whether the claim was made as `kept_on_reschedule` says."""
-    return held == claim if has_no_host else includes(held, claim)
-
-
 def after_failed_move(
     held: Amounts, kept: Collection[str], own_tree: Collection[str]
 ) -> Amounts:

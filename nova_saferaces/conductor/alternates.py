@@ -19,7 +19,6 @@ from nova_saferaces.claims import demand
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import request as requests
-from nova_saferaces.claims import rules
 from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import cell_members
@@ -40,7 +39,6 @@ class ClaimingClient:
     #: The server group whose policy is to be kept, if any.
     group: objects.InstanceGroup | None
     selections: Sequence[objects.Selection]
-    has_no_host: bool = False
 
     def __post_init__(self) -> None:
         self.selections = list(self.selections)  # Nova pops from its list.
@@ -64,7 +62,6 @@ class ClaimingClient:
             consumer_uuid,
             allocations.amounts_of(alloc_request),
             (project_id, user_id),
-            self.has_no_host,
         )
         try:
             if groups.is_hard(self.group):
@@ -86,8 +83,6 @@ class _Claim:
     instance_uuid: str
     amounts: allocations.Amounts
     owner: tuple[str, str]
-    has_no_host: bool
-    _kept: allocations.Amounts = dataclasses.field(default_factory=dict)
     #: False if a repeat of the message wrote it. It may then be in use.
     _is_ours: bool = False
 
@@ -97,11 +92,9 @@ class _Claim:
             held = self._read()
             if self._is_in(held):
                 return True
-            self._kept = rules.kept_on_reschedule(
-                held.amounts, self.has_no_host
-            )
-            after = rules.with_claim(self._kept, self.amounts)
-            change = allocations.Change(self.instance_uuid, held, after)
+            # A resize's source is its migration's. So whatever the server
+            # holds is the claim of a host that failed to give it back.
+            change = allocations.Change(self.instance_uuid, held, self.amounts)
             try:
                 self._is_ours = True
                 allocations.write(self.context, [change], self.owner)
@@ -210,14 +203,12 @@ class _Claim:
 
     def _undo(self) -> None:
         held = self._read()
-        if self._is_ours and held.amounts != self._kept:
-            change = allocations.Change(self.instance_uuid, held, self._kept)
+        if self._is_ours and held.amounts:
+            change = allocations.Change(self.instance_uuid, held, {})
             allocations.write(self.context, [change], self.owner)
 
     def _is_in(self, held: allocations.Allocations) -> bool:
-        return rules.holds_alternate(
-            held.amounts, self.amounts, self.has_no_host
-        )
+        return held.amounts == self.amounts
 
     def _read(self) -> allocations.Allocations:
         return allocations.read(self.context, self.instance_uuid)

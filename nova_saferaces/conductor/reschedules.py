@@ -47,7 +47,7 @@ class Reschedule(operation.Operation):
                 selections = _from_held(context, uuid, host_lists[0])
                 message['host_lists'] = [selections]
                 self.report_client = alternates.ClaimingClient(
-                    spec, group, selections, has_no_host=True
+                    spec, group, selections
                 )
             self._group_rules = group.rules if group else None
             with operation.running.set(self):

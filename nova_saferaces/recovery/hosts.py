@@ -83,7 +83,11 @@ class Hosts:
     def that_has_it_queued(self, op: Operation) -> str | None:
         """A host that runs only so many at once, and is at work on others."""
         server, move = op.record.live, op.move
-        if op.kind == 'boot' and server and server.task_state:
+        # Not one whose handler has failed, which clears the task state.
+        is_waiting = server and (
+            server.task_state or server.vm_state == 'error'
+        )
+        if op.kind == 'boot' and is_waiting:
             query, hosts = _BUILDING, self.involved_in(op)
         elif move and move.status == 'queued':
             query, hosts = _MIGRATING, {str(move.source)}

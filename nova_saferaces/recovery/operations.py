@@ -9,6 +9,7 @@ import itertools
 import json
 
 from nova.context import RequestContext
+from nova.db.main import models
 from oslo_utils import timeutils
 import sqlalchemy as sa
 
@@ -172,7 +173,7 @@ def find(every: cells.AllCells) -> list[Operation]:
     )
     rows = engine.rows(sa.select(BUILD_REQUESTS.c.instance_uuid))
     rows += every.rows(busy) + every.rows(moving)
-    return read(every, {uuid for (uuid,) in rows})
+    return read(every, {uuid for (uuid,) in rows}) + _dropped_builds(every)
 
 
 def read(every: cells.AllCells, uuids: Collection[str]) -> list[Operation]:
@@ -242,6 +243,34 @@ def is_unsettled(server: servers.Server, log: Sequence[Action]) -> bool:
     tries = [each for each in log if each.name == 'live-migration'][::-1]
     begun = (each.name for each in _handlers(tries[:count]))
     return 'compute_pre_live_migration' in begun
+
+
+def _dropped_builds(every: cells.AllCells) -> list[Operation]:
+    """A host that restarts sets the builds that have claimed it to ERROR.
+
+    It records no fault and frees nothing, and their messages may yet come.
+    """
+    faults = models.InstanceFault.__table__
+    query = sa.select(INSTANCES.c.uuid).where(
+        INSTANCES.c.updated_at > timeutils.utcnow() - LATELY,
+        INSTANCES.c.deleted == 0,
+        INSTANCES.c.vm_state == 'error',
+        INSTANCES.c.host.is_(None),
+        INSTANCES.c.launched_at.is_(None),
+        ~sa.exists().where(faults.c.instance_uuid == INSTANCES.c.uuid),
+    )
+    uuids = [uuid for (uuid,) in every.rows(query)]
+    records = [
+        record
+        for record in Records(every).read(uuids, with_archives=False).values()
+        if record.live and record.live.vm_state == 'error'
+        if not (record.is_busy or record.live.host or record.live.is_buried)
+    ]
+    logs = logs_of(every, records)
+    found = [
+        Operation('boot', r, logs[r.uuid]) for r in records if r.uuid in logs
+    ]
+    return [op for op in found if not op.open_handlers]
 
 
 def _is_unfinished(record: Record) -> bool:

@@ -55,6 +55,8 @@ def of(op: Operation, are_handlers_dead: bool = False) -> Plan:
         return Plan(None, advice, may_be_slow=True)
     if _was_put_back(op, server):
         return Plan(Step.ROLL_BACK)
+    if op.kind == 'offload' and server.vm_state == 'shelved_offloaded':
+        return Plan(Step.FINISH)  # A live handler would write the same.
     plan = _BY_KIND[op.kind](op, server)
     if not op.open_handlers or are_handlers_dead:
         return plan
@@ -213,8 +215,6 @@ def _shelve(op: Operation, server: Server) -> Plan:
 
 
 def _offload(op: Operation, server: Server) -> Plan:
-    if server.vm_state == 'shelved_offloaded':
-        return Plan(Step.FINISH)
     return Plan(Step.ROLL_BACK) if op.handlers else _resend_once(op)
 
 

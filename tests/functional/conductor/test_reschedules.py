@@ -256,6 +256,27 @@ class Alternates(RescheduleTestCase):
         with self.unless('the next alternate is claimed as well'):
             self.assertEqual({moved[HOST]: 1}, self.ledger()[server['id']])
 
+    @base.race
+    def test_a_resize_drops_the_claim_that_a_failed_host_kept(self):
+        server = self.boot()
+        failures = [RuntimeError('no disk')]
+
+        def fail_once(real, *args, **kwargs):
+            if failures:
+                raise failures.pop()
+            return real(*args, **kwargs)
+
+        hosts = compute_manager.ComputeManager
+        self.wrap(hosts, '_prep_resize', fail_once)
+        # It does nothing if it cannot read from placement.
+        self.wrap(hosts, '_revert_allocation', lambda *args: False)
+        self.act(server, 'migrate')
+        self.until(lambda: self.migrations(server) == ['finished'])
+
+        moved = self.settled(server)
+        with self.unless('it holds the failed host as well'):
+            self.assertEqual({moved[HOST]: 1}, self.ledger()[server['id']])
+
 
 class GroupPolicy(RescheduleTestCase):
     def configure(self):

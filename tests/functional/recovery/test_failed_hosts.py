@@ -43,6 +43,24 @@ class FailedHosts(base.Recovering):
         self.assertEqual({}, self.ledger())
 
     @race
+    def test_a_host_restarts_before_it_has_begun_a_build(self):
+        held = self.hold_message(base.TO_HOST, 'build_and_run_instance')
+        server = self.start_boot(availability_zone='nova:host0')
+        self.until(lambda: held)
+        host = self.computes['host0']
+        host.manager.init_host(host.service_ref)
+        self.assertEqual(('ERROR', None, None), self.state(server))
+        self.wait()
+        with self.unless('it keeps its claim'):
+            self.assertEqual({}, self.ledger())
+        ended = self.count_ends(HOSTS, '_do_build_and_run_instance')
+        held[0]()
+        self.until(lambda: ended)
+        fault = self.api.get_server(server['id'])['fault']['message']
+        self.assertIn('interrupted', fault)
+        self.assertEqual([], self.guests(server))
+
+    @race
     def test_a_migration_that_is_over_is_freed(self):
         server = self.boot_on('host0')
         lost = self.cut_off(HOSTS, '_delete_allocation_after_move')
@@ -86,8 +104,10 @@ class FailedHosts(base.Recovering):
     def test_an_offload_that_left_its_host_in_the_record(self):
         server = self.boot_on('host0')
         self.cut_off(HOSTS, '_nil_out_instance_obj_host_and_node')
+        self.cut_off(objects.InstanceActionEvent, 'event_finish_with_failure')
+        ended = self.count_ends(HOSTS, 'shelve_instance')
         self.act(server, 'shelve')
-        self.until_event(server, 'shelve', 'compute_shelve_instance')
+        self.until(lambda: ended)
         self.wait()
         self.assertEqual(('SHELVED_OFFLOADED', None, None), self.state(server))
 

@@ -52,20 +52,6 @@ class RulesTest(unittest.TestCase):
             ],
         )
 
-    def test_a_server_with_no_host_holds_only_its_alternate(self):
-        both = {'a': ONE, 'b': ONE}
-        self.check(
-            rules.kept_on_reschedule, [({}, both, True), (both, both, False)]
-        )
-        self.check(
-            rules.holds_alternate,
-            [
-                (True, both, {'b': ONE}, False),
-                (False, both, {'b': ONE}, True),
-                (True, {'b': ONE}, {'b': ONE}, True),
-            ],
-        )
-
     def test_what_a_failed_move_keeps(self):
         held = {'a': ONE, 'a-nic': ONE, 'b': TWO}
         self.check(
