@@ -25,6 +25,7 @@ class QuotaTestCase(base.Cloud):
         return go
 
     def assert_exactly_ten_of_twenty(self):
+        self.options(lease_waiters=20)  # On a slow machine a holder stalls.
         go = self.hold_back_builds()
         self.wrap(
             compute_api.API, '_provision_instances', self.meeting(20).before
