@@ -80,10 +80,11 @@ class Leftovers(AdmissionTestCase):
     @base.as_on_stock
     def test_a_deleted_servers_build_request_takes_no_quota(self):
         self.flags(instances=1, group='quota')
-        self.stub_out(
+        for deleter in (
             'nova.conductor.manager.ComputeTaskManager._delete_build_request',
-            lambda *args: False,
-        )
+            'nova_saferaces.conductor.ended_boots.take_build_request',
+        ):
+            self.stub_out(deleter, lambda *args: False)
         server = self.ask_to_boot().json()['server']
         mapped = sa.text('SELECT 1 FROM instance_mappings WHERE cell_id > 0')
         self.until(lambda: engine.rows(mapped))
