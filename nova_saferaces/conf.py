@@ -210,16 +210,15 @@ SETTINGS = [
     ),
     cfg.FloatOpt(
         'candidate_reuse',
-        default=5,
+        default=60,
         min=0,
         max=60,
-        help="Seconds for which the scheduler reuses placement's allocation "
-        'candidates for further requests with the same resources and '
-        'constraints, if 50 or more hosts match. A host that has just gained '
-        'room or a trait may be overlooked for that long. On Nova 34, the '
-        'check that all hosts report the OWNER_NOVA trait is reused for as '
-        'long, on a cloud of any size. 0 turns reuse off. Needs '
-        'verify_aggregates and count_claims_in_flight.',
+        help='On a cloud of 50 hosts or more, the scheduler predicts '
+        "placement's allocation candidates from an index of providers. This "
+        'is the greatest age, in seconds, at which it uses the index. A host '
+        'that has just gained room or a trait may be overlooked for that '
+        'long. The index is refreshed at least twice in this time. 0 turns it '
+        'off. Needs verify_aggregates and count_claims_in_flight.',
     ),
     cfg.BoolOpt(
         'tune_memory',

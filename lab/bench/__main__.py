@@ -77,14 +77,14 @@ def _run(
     measured: list[results.Result],
 ) -> None:
     for hosts, cases in options.work.items():
-        for through_api, names in itertools.groupby(
-            cases, lambda name: plan.CASES[name].through_api
+        for kind, names in itertools.groupby(
+            cases, lambda name: plan.CASES[name].lab
         ):
             _progress(f'Starting a lab of {hosts:,} hosts')
             with (
                 crowd.running(options.dir)
-                if through_api
-                else rig.running(options.dir, hosts)
+                if kind == plan.WHOLE
+                else rig.running(options.dir, hosts, kind)
             ) as bench:
                 for name in names:
                     for result in _in_turns(bench, name, cases[name]):

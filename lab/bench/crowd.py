@@ -1,4 +1,4 @@
-"""Times many boots at once into one project and one group, on a whole lab."""
+"""Times boots on a whole lab: one at a time, or many into one group."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Crowd:
         used = dict.fromkeys(self._totals(), 0.0)
         result = Result(hosts, name, contender, [], 0, used, [])
         for _ in range(rounds):
-            group = self._new_group()
+            group = self._new_group() if boots > 1 else None
             before = self._totals()
             times, active = self._boot(boots, group)
             for key, total in self._totals().items():
@@ -83,7 +83,7 @@ class Crowd:
             self._delete_servers()
         return result
 
-    def _boot(self, count: int, group: str) -> tuple[list[float], int]:
+    def _boot(self, count: int, group: str | None) -> tuple[list[float], int]:
         """Each boot's milliseconds, and how many became ACTIVE."""
         body = {
             'server': {
@@ -92,7 +92,7 @@ class Crowd:
                 'flavorRef': self._flavor,
                 'networks': 'none',
             },
-            'os:scheduler_hints': {'group': group},
+            'os:scheduler_hints': {'group': group} if group else {},
         }
         start = time.perf_counter()
         turned_away: list[float] = []
@@ -119,7 +119,12 @@ class Crowd:
 
         with futures.ThreadPoolExecutor(count) as pool:
             posts = [pool.submit(post) for _ in range(count)]
-            waiting.until(all_ended, f'{count} boots', _LONGEST_ROUND)
+            waiting.until(
+                all_ended,
+                f'{count} boots',
+                _LONGEST_ROUND,
+                0.3 if group else 0.02,
+            )
         return [*ended.values(), *turned_away], len(active)
 
     def _new_group(self) -> str:

@@ -8,16 +8,18 @@ import random
 from typing import Any, NamedTuple
 import uuid
 
+from nova import objects
 from nova.objects import service
 
 from lab import mariadb
+from lab.bench import hardware
 from lab.cloud import Lab
 
 SERVERS_PER_HOST = 20
 AGGREGATES = 50
 
-_ZONES = 5
-_RACKS = 35
+ZONES = 3
+_RACKS = 36
 _CPU_RATIO = 4
 # CPUs, megabytes of memory and gigabytes of disk.
 _SIZES = [
@@ -60,9 +62,9 @@ def host(number: int) -> Host:
     """The same in every run: in a zone, in a rack and maybe in a pool."""
     chance = random.Random(number)
     rack = number % _RACKS
-    aggregates = [1 + rack % _ZONES, 1 + _ZONES + rack]
+    aggregates = [1 + rack % ZONES, 1 + ZONES + rack]
     if chance.random() < 0.5:
-        aggregates.append(chance.randint(1 + _ZONES + _RACKS, AGGREGATES))
+        aggregates.append(chance.randint(1 + ZONES + _RACKS, AGGREGATES))
     return Host(
         number,
         f'host-{number:05}',
@@ -79,19 +81,20 @@ def aggregate_uuid(number: int) -> str:
 def three_racks(turn: int) -> list[str]:
     """Their aggregates. Of 10,000 hosts, placement offers all in them."""
     racks = (n % _RACKS for n in range(3 * turn, 3 * turn + 3))
-    return [aggregate_uuid(1 + _ZONES + rack) for rack in racks]
+    return [aggregate_uuid(1 + ZONES + rack) for rack in racks]
 
 
 def aggregate_metadata(number: int) -> dict[str, str]:
-    if number <= _ZONES:
+    if number <= ZONES:
         return {'availability_zone': f'zone-{number}'}
-    return {'rack' if number <= _ZONES + _RACKS else 'pool': str(number)}
+    return {'rack' if number <= ZONES + _RACKS else 'pool': str(number)}
 
 
 class Fleet:
     """Not for use by several threads at once."""
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, has_devices: bool = False) -> None:
+        self._has_devices = has_devices
         self.hosts: list[Host] = []
         self._db = mariadb.connect(lab.site, 'nova_cell1')
         self._guests: list[str] = []
@@ -116,6 +119,8 @@ class Fleet:
             self._add_to_placement(batch)
             self._add_residents(batch[0].id, batch[-1].id)
             self._report_usage(each.name for each in batch)
+        if self._has_devices:
+            self._add_devices()
         # Placement fails to list rows of which only some have a time.
         for table in ('resource_providers', 'inventories'):
             self._run(
@@ -134,6 +139,30 @@ class Fleet:
         return self._run(
             'SELECT host, uuid FROM instances WHERE host IN %s', names
         )
+
+    def add_group(self) -> objects.InstanceGroup:
+        """An anti-affinity group, with members on two hosts."""
+        names = [each.name for each in self.hosts[:2]]
+        group = objects.InstanceGroup(
+            uuid=str(uuid.uuid4()),
+            policy='anti-affinity',
+            policies=['anti-affinity'],
+            _rules={},
+            members=list(dict(self.servers_on(names)).values()),
+            hosts=names,
+        )
+        owner = {'project_id': _RESIDENTS, 'user_id': _RESIDENTS}
+        row = {'id': 1, 'uuid': group.uuid, 'name': 'group', **owner}
+        self._insert('nova_api.instance_groups', [row])
+        self._insert(
+            'nova_api.instance_group_policy',
+            [{'group_id': 1, 'policy': group.policy}],
+        )
+        self._insert(
+            'nova_api.instance_group_member',
+            [{'group_id': 1, 'instance_uuid': each} for each in group.members],
+        )
+        return group
 
     # The life of a server that the benchmark schedules
 
@@ -181,15 +210,18 @@ class Fleet:
     def claims(self, servers: Sequence[str]) -> list[tuple[str, str]]:
         """Each server and host between which placement has an allocation."""
         return self._run(
-            'SELECT DISTINCT a.consumer_id, p.name '
+            'SELECT DISTINCT a.consumer_id, root.name '
             'FROM placement.allocations a JOIN placement.resource_providers p '
-            'ON p.id = a.resource_provider_id WHERE a.consumer_id IN %s',
+            'ON p.id = a.resource_provider_id '
+            'JOIN placement.resource_providers root '
+            'ON root.id = p.root_provider_id WHERE a.consumer_id IN %s',
             servers,
         )
 
-    def delete_guests(self) -> None:
-        """Put the cloud back as it was, for the next contender."""
-        if not self._guests:
+    def delete_guests(self, count: int | None = None) -> None:
+        """The oldest `count`, or all, to put the cloud back as it was."""
+        gone = self._guests[:count]
+        if not gone:
             return
         for table, column in (
             ('instances', 'uuid'),
@@ -197,12 +229,12 @@ class Fleet:
             ('placement.allocations', 'consumer_id'),
             ('placement.consumers', 'uuid'),
         ):
-            self._run(
-                f'DELETE FROM {table} WHERE {column} IN %s', self._guests
-            )
+            self._run(f'DELETE FROM {table} WHERE {column} IN %s', gone)
         if self._visited:
             self._report_usage(self._visited)
-        self._guests, self._visited = [], set()
+        self._guests = self._guests[len(gone) :]
+        if not self._guests:
+            self._visited = set()
 
     # Rows
 
@@ -308,6 +340,33 @@ class Fleet:
             hosts[0].id,
             _TRAITS,
         )
+
+    def _add_devices(self) -> None:
+        """Dedicated CPUs, PCI cards, and a GPU as a child provider."""
+        for each in self.hosts:
+            values = hardware.columns(each.id, each.vcpus, each.memory_mb)
+            self._run(
+                'UPDATE compute_nodes SET numa_topology = %s, pci_stats = %s '
+                'WHERE id = %s',
+                values['numa_topology'],
+                values['pci_stats'],
+                each.id,
+            )
+        self._run(
+            'INSERT INTO placement.resource_providers (uuid, name, '
+            'generation, root_provider_id, parent_provider_id) SELECT UUID(), '
+            "CONCAT(name, '-gpu'), 1, id, id FROM placement.resource_providers"
+        )
+        for name, total, test in (('PCPU', 32, '='), ('VGPU', 8, '!=')):
+            self._run(
+                'INSERT INTO placement.inventories (resource_provider_id, '
+                'resource_class_id, total, reserved, min_unit, max_unit, '
+                'step_size, allocation_ratio) SELECT p.id, c.id, '
+                f'{total}, 0, 1, {total}, 1, 1 FROM '
+                'placement.resource_providers p, placement.resource_classes c '
+                f'WHERE c.name = %s AND p.id {test} p.root_provider_id',
+                name,
+            )
 
     def _add_residents(self, first: int, last: int) -> None:
         """Servers of 1, 2 or 4 CPUs, made without leaving the database."""

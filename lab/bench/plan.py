@@ -14,6 +14,10 @@ FLOOR = 'floor'
 #: or a fast contender's p99 would rest on too few.
 STREAMED_PER_TURN = 75
 
+#: Labs: the usual one; with a site's plugins; with NUMA, PCI and vGPUs; and a
+#: whole one, for real boots.
+USUAL, SITE, DEVICES, WHOLE = 'usual', 'site', 'devices', 'whole'
+
 
 class Case(NamedTuple):
     title: str
@@ -21,6 +25,14 @@ class Case(NamedTuple):
     #: In each round.
     requests: int = 1
     at_once: int = 1
+    lab: str = USUAL
+    #: The kind of `traffic` to send, with every host's rows rewritten before
+    #: each request. Without it, all requests are small ones.
+    traffic: str | None = None
+    #: Seconds to wait before each round.
+    pause: float = 0
+    warms_up: bool = True
+    is_refused: bool = False
     new_shapes: bool = False
     tracking: bool = True
     beside_audit: bool = False
@@ -28,23 +40,41 @@ class Case(NamedTuple):
     roams: bool = False
     #: Callers that ask for one server after another while a round lasts.
     streams: int = 0
-    #: Real boots on a whole lab, and not only calls to a scheduler.
-    through_api: bool = False
     #: Each contender's rounds come in at most so many turns.
     turns: int = 1
 
 
 CASES = {
-    'seen': Case('1 server, shape seen recently', turns=4),
-    'new': Case('1 server, new shape', new_shapes=True, turns=4),
+    'first': Case("A worker's first request", warms_up=False),
+    'everyday': Case('Everyday traffic', traffic='everyday', turns=4),
+    'paused': Case('Everyday, a minute apart', traffic='everyday', pause=61),
+    'site': Case(
+        "Everyday, with a site's plugins",
+        lab=SITE,
+        traffic='everyday',
+        turns=4,
+    ),
+    **{
+        name: Case(f'{title} flavors', lab=DEVICES, traffic=name, turns=2)
+        for name, title in (
+            ('numa', 'NUMA'),
+            ('pinned', 'Pinned'),
+            ('pci', 'PCI'),
+            ('vgpu', 'vGPU'),
+        )
+    },
+    'too-large': Case(
+        'No host has room', traffic='too-large', is_refused=True, turns=2
+    ),
+    'filtered': Case(
+        'No host passes', traffic='filtered', is_refused=True, turns=2
+    ),
     'untracked': Case('1 server, tracking off', tracking=False),
     'multi': Case('100 servers', servers=100, turns=2),
     'busy': Case('100 servers, busy cloud', servers=100, streams=3, turns=4),
+    'boot': Case('A whole boot', lab=WHOLE, turns=2),
     'crowd': Case(
-        '200 boots into one group',
-        requests=200,
-        at_once=200,
-        through_api=True,
+        '200 boots into one group', requests=200, at_once=200, lab=WHOLE
     ),
     'burst': Case(
         '32 requests at once',
@@ -57,34 +87,40 @@ CASES = {
     'memory': Case(
         '25 at once, all over the cloud', requests=100, at_once=25, roams=True
     ),
+    'idle': Case('Idle, with 8 workers'),
     'unaudited': Case('1 server, before the periodic audit'),
     'audited': Case('1 server, during the periodic audit', beside_audit=True),
 }
 
-#: By number of hosts and case: the rounds for each contender. Tracking is
-#: turned off last, and the audit on.
+#: By number of hosts and case: the rounds for each contender. Cases that
+#: change the lab come last.
 ROUNDS = {
     14: {
-        'seen': {STOCK: 120, PROTECTED: 120, FLOOR: 40},
-        'crowd': {PROTECTED: 1, STOCK: 1},
+        'everyday': {STOCK: 100, PROTECTED: 100, FLOOR: 40},
+        'boot': {PROTECTED: 40, STOCK: 40},
+        'crowd': {STOCK: 1, PROTECTED: 1},
     },
-    100: {
-        'seen': {STOCK: 20, PROTECTED: 40, FLOOR: 20},
-        'new': {STOCK: 20, PROTECTED: 20},
-        'busy': {STOCK: 4, PROTECTED: 8},
-    },
+    100: {'busy': {STOCK: 4, PROTECTED: 8}},
     1000: {
-        'seen': {STOCK: 12, PROTECTED: 100, FLOOR: 40},
-        'new': {STOCK: 12, PROTECTED: 20},
+        'first': {STOCK: 2, PROTECTED: 2},
+        'everyday': {STOCK: 60, PROTECTED: 60, FLOOR: 40},
+        'paused': {PROTECTED: 3},
+        'too-large': {STOCK: 20, PROTECTED: 20},
+        'filtered': {STOCK: 10, PROTECTED: 10},
         'multi': {STOCK: 2, PROTECTED: 6, FLOOR: 4},
         'burst': {STOCK: 4, PROTECTED: 12, FLOOR: 4},
-        'untracked': {STOCK: 4, PROTECTED: 60},
+        'untracked': {STOCK: 4, PROTECTED: 40},
+        'site': {STOCK: 32, PROTECTED: 32},
+        **{
+            name: {STOCK: 8, PROTECTED: 8}
+            for name in ('numa', 'pinned', 'pci', 'vgpu')
+        },
     },
     10000: {
-        'seen': {STOCK: 2, PROTECTED: 40, FLOOR: 40},
-        'new': {PROTECTED: 2},
+        'everyday': {PROTECTED: 200, FLOOR: 40},
         'huge': {PROTECTED: 2, FLOOR: 2},
-        'memory': {PROTECTED: 50},
+        'memory': {PROTECTED: 15},
+        'idle': {PROTECTED: 1},
         'unaudited': {PROTECTED: 60},
         'audited': {PROTECTED: 120},
     },

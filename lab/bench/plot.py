@@ -22,9 +22,9 @@ _BAR = 0.27
 
 
 def draw(results: Sequence[Result], path: pathlib.Path) -> None:
-    picture = figure.Figure(figsize=(10, 4), layout='constrained')
+    picture = figure.Figure(figsize=(10, 6), layout='constrained')
     left, right = picture.subplots(1, 2, width_ratios=(2, 3))
-    _by_size(left, [r for r in results if r.case == 'seen'])
+    _by_size(left, [r for r in results if r.case == 'everyday'])
     compared = [r for r in results if r.contender == plan.STOCK] or results
     sizes = [result.hosts for result in compared]
     hosts = max(sizes, key=sizes.count)
@@ -36,7 +36,7 @@ def draw(results: Sequence[Result], path: pathlib.Path) -> None:
 
 
 def _by_size(axes: Any, results: Sequence[Result]) -> None:
-    axes.set(title=plan.CASES['seen'].title, xlabel='Hosts')
+    axes.set(title=plan.CASES['everyday'].title, xlabel='Hosts')
     if not results:
         return
     for contender, colour in _COLOURS.items():

@@ -34,6 +34,15 @@ def beating(lab: Lab) -> Iterator[None]:
             running.result()
 
 
+def skip_a_minute(lab: Lab) -> None:
+    """Have every host make its writes now."""
+    with mariadb.connect(lab.site, 'nova_cell1') as connection:
+        cursor = connection.cursor()
+        cursor.execute('SET @now = UTC_TIMESTAMP()')
+        for table, (_, change) in _WRITES.items():
+            _execute(cursor, f'UPDATE {table} SET {change}, updated_at = @now')
+
+
 def _beat(lab: Lab, done: threading.Event) -> None:
     with mariadb.connect(lab.site, 'nova_cell1') as connection:
         cursor = connection.cursor()
@@ -58,9 +67,11 @@ def _beat(lab: Lab, done: threading.Event) -> None:
             tick += 1
 
 
-def _execute(cursor: pymysql.cursors.Cursor, sql: str, ids: list[int]) -> None:
+def _execute(
+    cursor: pymysql.cursors.Cursor, sql: str, *ids: list[int]
+) -> None:
     try:
-        cursor.execute(sql, [ids])
+        cursor.execute(sql, ids or None)
     except pymysql.OperationalError as error:
         if error.args[0] != _DEADLOCK:
             raise

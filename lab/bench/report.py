@@ -36,6 +36,8 @@ _HEADINGS = (
 def rows(result: Result) -> list[list[str]]:
     """The result's own, and one for the single boots beside it, if any."""
     times = result.streamed_ms
+    if result.case == 'idle':
+        return []
     if not times:
         return [_cells(result)]
     streamed = [
@@ -80,7 +82,7 @@ def results_table(results: Iterable[Result]) -> str:
 def verdicts_table(verdicts: Iterable[Verdict]) -> str:
     def row(verdict: Verdict) -> list[str]:
         limit = 'at most' if verdict.is_ceiling else 'at least'
-        digits = 2 if verdict.unit == 'x' else 0
+        digits = {'x': 2, '%': 1}.get(verdict.unit, 0)
         return [
             verdict.title,
             f'{limit} {verdict.bound:g}{verdict.unit}',

@@ -12,6 +12,7 @@ from lab.bench.plan import CASES
 from lab.bench.plan import FLOOR
 from lab.bench.plan import PROTECTED
 from lab.bench.plan import STOCK
+from lab.bench.plan import WHOLE
 
 
 def p99(times: Sequence[float]) -> float:
@@ -87,13 +88,21 @@ class Verdict(NamedTuple):
 
 # Hosts, case, and how many times faster than stock.
 _SPEED_UPS = [
-    (1000, 'seen', 6),
-    (1000, 'new', 2.5),
+    (1000, 'everyday', 8),
+    (1000, 'site', 5),
+    (1000, 'numa', 4),
+    (1000, 'pinned', 4),
+    (1000, 'pci', 4),
+    (1000, 'vgpu', 4),
+    (1000, 'too-large', 1),
+    (1000, 'filtered', 1),
+    (1000, 'first', 1),
     (1000, 'untracked', 15),
     (1000, 'multi', 7),
     (1000, 'burst', 10),
     (100, 'busy', 3),
-    (14, 'seen', 1),
+    (14, 'everyday', 1),
+    (14, 'boot', 1),
     (14, 'crowd', 1),
 ]
 
@@ -102,7 +111,7 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
     """Of the targets for which there are measurements."""
     found = {(r.hosts, r.case, r.contender): r for r in results}
     judged = []
-    for hosts, case, bound in _SPEED_UPS:
+    for hosts, case, least in _SPEED_UPS:
         stock = found.get((hosts, case, STOCK))
         ours = found.get((hosts, case, PROTECTED))
         if stock and ours:
@@ -110,18 +119,28 @@ def verdicts(results: Sequence[Result]) -> list[Verdict]:
             if CASES[case].at_once > 1:
                 gain = ours.throughput / stock.throughput
             title = f'{CASES[case].title}, {hosts:,} hosts'
-            judged.append(Verdict(f'{title}: gain over stock', gain, bound))
+            judged.append(Verdict(f'{title}: gain over stock', gain, least))
             judged += _fairness_verdicts(title, stock, ours)
-    for case, baseline, against, bound in (
-        ('seen', (1000, 'seen', PROTECTED), '1,000 hosts', 2),
-        ('huge', (10000, 'huge', FLOOR), 'the floor', 3),
-        ('audited', (10000, 'unaudited', PROTECTED), 'before it', 1.2),
+    for hosts, case, baseline, against, bound in (
+        (1000, 'everyday', (1000, 'everyday', FLOOR), 'the floor', 3),
+        (10000, 'everyday', (1000, 'everyday', PROTECTED), '1,000 hosts', 2),
+        (10000, 'huge', (10000, 'huge', FLOOR), 'the floor', 3),
+        (10000, 'audited', (10000, 'unaudited', PROTECTED), 'before it', 1.2),
     ):
-        ours = found.get((10000, case, PROTECTED))
+        ours = found.get((hosts, case, PROTECTED))
         if ours and baseline in found:
-            title = f'{CASES[case].title}, 10,000 hosts: time over {against}'
+            title = (
+                f'{CASES[case].title}, {hosts:,} hosts: time over {against}'
+            )
             ratio = ours.p50 / found[baseline].p50
             judged.append(Verdict(title, ratio, bound, is_ceiling=True))
+    if ours := found.get((10000, 'everyday', PROTECTED)):
+        title = 'Everyday traffic, 10,000 hosts: p99 over p50'
+        judged.append(Verdict(title, ours.p99 / ours.p50, 3, is_ceiling=True))
+    if ours := found.get((10000, 'idle', PROTECTED)):
+        title = 'Idle, 10,000 hosts, 8 workers: placement and database CPU'
+        share = 100 * ours.per_request['idle_share']
+        judged.append(Verdict(title, share, 5, is_ceiling=True, unit='%'))
     soak = found.get((10000, 'memory', PROTECTED))
     return judged + (_memory_verdicts(soak) if soak else [])
 
@@ -136,7 +155,7 @@ def _fairness_verdicts(
         ratio = p99(ours.streamed_ms) / p99(stock.streamed_ms)
         measure = f"{title}: single boots' p99 over stock's"
         judged.append(Verdict(measure, ratio, 1, is_ceiling=True))
-    if case.streams or case.through_api:
+    if case.streams or (case.lab == WHOLE and case.at_once > 1):
         measure = f'{title}: refused'
         judged.append(
             Verdict(measure, ours.refused, 0, is_ceiling=True, unit='')
@@ -151,7 +170,7 @@ def _memory_verdicts(soak: Result) -> list[Verdict]:
     second, last = max(sizes[fifth:][:fifth] or sizes), max(sizes[-fifth:])
     title = f'Largest worker in {len(soak.times_ms):,} requests, 10,000 hosts'
     return [
-        Verdict(title, max(sizes), 1024, is_ceiling=True, unit=' MB'),
+        Verdict(title, max(sizes), 500, is_ceiling=True, unit=' MB'),
         Verdict(
             'Its size in the last fifth of them over the second',
             last / second,

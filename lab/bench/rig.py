@@ -17,6 +17,7 @@ from nova import objects
 
 from lab import nova_config
 from lab import scheduler_rpc
+from lab import waiting
 from lab.bench import auditing
 from lab.bench import fleet
 from lab.bench import meter
@@ -24,6 +25,7 @@ from lab.bench import plan
 from lab.bench import pulse
 from lab.bench import streams
 from lab.bench import tracking
+from lab.bench import traffic
 from lab.bench.results import Result
 from lab.cloud import Lab
 from lab.errors import LabError
@@ -33,13 +35,20 @@ from lab.spec import Spec
 SCHEDULERS = {plan.STOCK: 'scheduler-1', plan.PROTECTED: 'scheduler-2'}
 
 # Nova's own values of what the lab changes.
-_DEFAULTS = {
-    'enabled_filters': 'ComputeFilter,ComputeCapabilitiesFilter,'
-    'ImagePropertiesFilter,ServerGroupAntiAffinityFilter,'
-    'ServerGroupAffinityFilter',
+_FILTERS = (
+    'ComputeFilter,ComputeCapabilitiesFilter,ImagePropertiesFilter,'
+    'ServerGroupAntiAffinityFilter,ServerGroupAffinityFilter'
+)
+_DEFAULTS: dict[str, object] = {
     'build_failure_weight_multiplier': 1000000,
     'soft_affinity_weight_multiplier': 1,
     'soft_anti_affinity_weight_multiplier': 1,
+}
+_SITE = 'lab.bench.site_plugins'
+_EXTRA_FILTERS = {
+    plan.USUAL: '',
+    plan.SITE: ',SiteFilter',
+    plan.DEVICES: ',NUMATopologyFilter,PciPassthroughFilter',
 }
 _USUAL_MB = 512
 _EXTRA_SPECS = {'hw_rng:allowed': 'True'}
@@ -47,6 +56,10 @@ _WARM_UP = plan.Case('Warm-up', requests=2, at_once=2)
 _SINGLE = plan.Case('A single boot')
 # So many servers are deleted after each round, or they would fill the hosts.
 _MANY = 100
+# Enough for both workers to meet the hosts of every zone.
+_WARM_UP_TRAFFIC = 24
+_IDLE_WORKERS = 8
+_IDLE_SECONDS = 90
 
 
 class _Call(NamedTuple):
@@ -61,27 +74,38 @@ class _Call(NamedTuple):
 
 
 @contextlib.contextmanager
-def running(directory: str | os.PathLike[str], hosts: int) -> Iterator[Rig]:
+def running(
+    directory: str | os.PathLike[str], hosts: int, kind: str
+) -> Iterator[Rig]:
+    settings = dict(_DEFAULTS)
+    settings['enabled_filters'] = f'{_FILTERS}{_EXTRA_FILTERS[kind]}'
+    if kind == plan.SITE:
+        settings['available_filters'] = f'{_SITE}.all_filters'
+        settings['weight_classes'] = (
+            f'nova.scheduler.weights.all_weighers,{_SITE}.SiteWeigher'
+        )
     spec = Spec(
         protected=False,
         only=['scheduler'],
-        settings={'filter_scheduler': _DEFAULTS},
+        settings={'filter_scheduler': settings},
     )
     with contextlib.ExitStack() as stack:
         lab = stack.enter_context(Lab.create(directory, spec))
-        rig = Rig(lab, stack)
+        rig = Rig(lab, stack, kind == plan.DEVICES)
         stack.enter_context(pulse.beating(lab))
         rig.populate(hosts)
         yield rig
 
 
 class Rig:
-    def __init__(self, lab: Lab, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, lab: Lab, stack: contextlib.ExitStack, has_devices: bool
+    ) -> None:
         def closing(thing: Any) -> Any:
             return stack.enter_context(contextlib.closing(thing))
 
         self.lab = lab
-        self.fleet: fleet.Fleet = closing(fleet.Fleet(lab))
+        self.fleet: fleet.Fleet = closing(fleet.Fleet(lab, has_devices))
         self._fleet_lock = threading.Lock()
         self._schedulers = closing(scheduler_rpc.Schedulers(lab))
         self._fanouts = closing(tracking.Fanouts(lab, self.fleet))
@@ -90,6 +114,7 @@ class Rig:
         self._unseen_mb = itertools.count(_USUAL_MB + 1)
         self._floor_turn = itertools.count()
         self._rack_turn = itertools.count()
+        self._traffic_of: dict[str, traffic.Traffic] = {}
         meter.open_account(lab)
         protected = lab.services[SCHEDULERS[plan.PROTECTED]]
         nova_config.set_protected(lab.site, protected, True)
@@ -100,30 +125,47 @@ class Rig:
 
     def populate(self, hosts: int) -> None:
         self.fleet.populate(hosts)
+        self._group = self.fleet.add_group()
         self._fanouts.send_aggregates()
         self._fanouts.send_servers()
         self._wait_until_idle()
 
     def prepare(self, name: str, contender: str) -> None:
         """Tracking then stays off, or the audit on, if the case has it so."""
-        scheduler = SCHEDULERS.get(contender)
-        if scheduler and not plan.CASES[name].tracking:
+        case, scheduler = plan.CASES[name], SCHEDULERS.get(contender)
+        send = self._sender(contender)
+        if scheduler and not case.tracking:
             self._restart([scheduler], tracks=False)
-        if plan.CASES[name].beside_audit:
+        if case.beside_audit:
             auditing.begin(self.lab)
         # Two for each worker, which then has its caches and connections.
-        for _ in range(2):
-            self._round(_WARM_UP, self._sender(contender))
+        for _ in range(2 * case.warms_up):
+            self._round(_WARM_UP, send)
+        if contender == plan.PROTECTED and not case.beside_audit:
+            self._wait_until_idle()  # It reads the providers.
+        if case.traffic == 'everyday' and scheduler:
+            self._traffic = traffic.Traffic(case.traffic, seed=1)
+            is_large = len(self.fleet.hosts) > 1000
+            for _ in range(_WARM_UP_TRAFFIC if is_large else 2):
+                self._round(case, send)
+        self.fleet.delete_guests()
+        self._traffic_of[contender] = traffic.Traffic(
+            case.traffic or '', seed=0
+        )
 
     def measure(self, name: str, contender: str, rounds: int) -> Result:
+        if name == 'idle':
+            return self._measure_idle()
         case = plan.CASES[name]
         scheduler = SCHEDULERS.get(contender)
+        self._traffic = self._traffic_of[contender]
         send = self._sender(contender)
         result = Result(len(self.fleet.hosts), name, contender, [], 0, {}, [])
         least_streamed = plan.STREAMED_PER_TURN if case.streams else 0
         before = self._meter.totals(scheduler)
         while rounds > 0 or len(result.streamed_ms) < least_streamed:
             rounds -= 1
+            time.sleep(case.pause)
             single = functools.partial(self._round, _SINGLE, send)
             with streams.flowing(case.streams, single) as streamed:
                 own = self._round(case, send)
@@ -138,17 +180,44 @@ class Rig:
                 result.worker_mb.append(self._meter.worker_mb(scheduler))
             if case.requests * case.servers >= _MANY:
                 self.fleet.delete_guests()
+            elif case.traffic and rounds % 2:
+                self.fleet.delete_guests(1)
         after = self._meter.totals(scheduler)
         if case.beside_audit and not auditing.is_running(self.lab):
             raise LabError('The audit ended before the measurement did.')
-        if result.refused and not case.streams:
-            raise LabError(f'The {contender} scheduler refused a request.')
+        expected = len(result.times_ms) * case.is_refused
+        if result.refused != expected and not case.streams:
+            raise LabError(
+                f'The {contender} scheduler refused {result.refused} requests '
+                f'and not {expected}.'
+            )
         self.fleet.delete_guests()
         result.per_request = {
             key: (after[key] - before[key]) / len(result.times_ms)
             for key in after
         }
         return result
+
+    def _measure_idle(self) -> Result:
+        """What the workers add to the load of placement and the database."""
+
+        def share_of_a_core(seconds: float) -> float:
+            before = sum(map(self._meter.cpu_ms, ('placement', 'mariadb')))
+            time.sleep(seconds)
+            after = sum(map(self._meter.cpu_ms, ('placement', 'mariadb')))
+            return (after - before) / (1000 * seconds)
+
+        scheduler = SCHEDULERS[plan.PROTECTED]
+        self.lab.kill(*SCHEDULERS.values())
+        without = share_of_a_core(_IDLE_SECONDS / 3)
+        self._restart([scheduler], tracks=True, workers=_IDLE_WORKERS)
+        for _ in range(_IDLE_WORKERS):
+            self._round(_WARM_UP, self._sender(plan.PROTECTED))
+            self._wait_until_idle()
+        used = {'idle_share': share_of_a_core(_IDLE_SECONDS) - without}
+        self.fleet.delete_guests()
+        hosts, ms = len(self.fleet.hosts), 1000 * _IDLE_SECONDS
+        return Result(hosts, 'idle', plan.PROTECTED, [ms], ms, used, [])
 
     def _round(
         self,
@@ -160,6 +229,9 @@ class Rig:
             scheduler_rpc.new_request(case.servers, size, _EXTRA_SPECS)
             for _ in range(case.requests)
         ]
+        if case.traffic:
+            requests = [self._traffic.request(self._group)]
+            pulse.skip_a_minute(self.lab)
         if case.roams:
             racks = fleet.three_racks(next(self._rack_turn))
             for request in requests:
@@ -223,14 +295,19 @@ class Rig:
         self._placement.post('/allocations', json=body, microversion='1.28')
         return [host.name for host in hosts]
 
-    def _restart(self, names: Sequence[str], tracks: bool) -> None:
+    def _restart(
+        self, names: Sequence[str], tracks: bool, workers: int = 2
+    ) -> None:
         self.lab.kill(*names)
         for name in names:
-            self.lab.override(name, self._settings(tracks))
+            self.lab.override(name, self._settings(tracks, workers))
         self.lab.start(*names)
 
-    def _settings(self, tracks: bool) -> dict[str, dict[str, Any]]:
+    def _settings(
+        self, tracks: bool, workers: int
+    ) -> dict[str, dict[str, Any]]:
         return {
+            'scheduler': {'workers': workers},
             'filter_scheduler': {'track_instance_changes': tracks},
             'api_database': {
                 'connection': meter.database_url(self.lab, 'nova_api')
@@ -241,13 +318,15 @@ class Rig:
         }
 
     def _wait_until_idle(self) -> None:
-        """Nothing says when a fanout has been handled."""
+        """Nothing says when a fanout, or the provider index, is done."""
 
         def used() -> float:
-            return sum(self._meter.cpu_ms(s) for s in SCHEDULERS.values())
+            names = 'placement', *SCHEDULERS.values()
+            return sum(map(self._meter.cpu_ms, names))
 
-        while True:
+        def is_idle() -> bool:
             before = used()
-            time.sleep(1)
-            if used() - before < 100:
-                return
+            time.sleep(2)
+            return used() - before < 200
+
+        waiting.until(is_idle, 'the schedulers to be idle', 900, interval=0)

@@ -43,7 +43,7 @@ class InFlight:
         look_back: float = 0,
         cells: Collection[objects.CellMapping] | None = None,
     ) -> None:
-        """`look_back` is the age of the oldest candidates it will serve.
+        """`look_back` is the age of the candidates that it will serve.
 
         Only `cells` are asked, so that a hung cell holds up no request
         that stock Nova would keep away from it.
@@ -56,10 +56,6 @@ class InFlight:
         self.recent = self._read()
         #: Entries that any later answer from placement accounts for.
         self.accounted = _not_pending(self.recent)
-
-    def accounted_by_now(self) -> frozenset[tuple[str, str]]:
-        """As `accounted`, read again for a placement query sent later."""
-        return self.accounted | _not_pending(self._read())
 
     def copy_for(self, context: RequestContext) -> InFlight:
         """The same view for another request. No list is changed in place."""
@@ -81,11 +77,6 @@ class InFlight:
             _ids(self.recent) - _ids(self.entries) | self.accounted
         )
         return self.entries
-
-    def narrow_to(self, asked_at: float) -> None:
-        """Shorten `look_back` to suit candidates fetched at `asked_at`."""
-        oldest = min(asked_at, self._made_at)
-        self._horizon = max(self._horizon, oldest - _COMMIT_LAG)
 
     def is_quiet(self) -> bool:
         """Whether the journal was only just read, with nothing in flight."""

@@ -77,11 +77,22 @@ def ping(
     return answer
 
 
-def answer_pings(manager: Manager, workers: int = 1) -> None:
+def answer_pings(
+    manager: Manager, workers: int = 1, plain_plugins: Collection[str] = ()
+) -> None:
     """Call it in each worker, before Nova starts its RPC server."""
     name = _ProtectedName(manager.service_name)
     name.introduction, name.workers = _introduce(name), workers
+    name.introduction['plain_plugins'] = list(plain_plugins)
     manager.service_name = name
+
+
+def advice_on(plain_plugins: Collection[str]) -> str:
+    return (
+        f'these filters and weighers run on every host, since they are not '
+        f"Nova's own or are patched: {', '.join(plain_plugins)}; a class can "
+        f'name the HostState attributes that it reads in saferaces_depends_on'
+    )
 
 
 @contextlib.contextmanager

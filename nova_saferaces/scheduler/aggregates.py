@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import hashlib
 
 from nova import context as nova_context
 from nova import objects
@@ -45,6 +46,8 @@ class View:
 
     #: What was read. Timestamps would miss a second change in one second.
     rows: object
+    #: Of `rows`, for other processes to compare.
+    digest: str
     by_id: dict[int, objects.Aggregate]
     #: Hosts that are in the same aggregates share one tuple.
     by_host: dict[str, tuple[objects.Aggregate, ...]]
@@ -52,7 +55,7 @@ class View:
 
 class Watcher:
     def __init__(self) -> None:
-        self._view = View(None, {}, {})
+        self._view = View(None, '', {}, {})
 
     def current(self) -> View:
         # Unlocked: a thread may store an older view over a newer one, but
@@ -72,7 +75,7 @@ def _verified(conn: sa.engine.Connection, known: View) -> View:
     aggregates, metadata = read(_ALL), read(_ALL_METADATA)
     members = read(_MEMBERS_DIGEST if can_digest else _MEMBERS)
     # When placement's copy of a change is written, a new view is made too.
-    # That ends the reuse of candidates from before the change.
+    # That ends the use of a provider index from before the change.
     unsynced = read(_UNSYNCED)
     rows = (aggregates, metadata, members, unsynced)
     if rows == known.rows:
@@ -116,4 +119,5 @@ def _build(
         if key not in shared:
             shared[key] = tuple(by_id[each] for each in key)
         by_host[host] = shared[key]
-    return View(rows, by_id, by_host)
+    digest = hashlib.sha256(repr(rows).encode()).hexdigest()
+    return View(rows, digest, by_id, by_host)

@@ -13,6 +13,7 @@ from nova import objects
 from nova.context import RequestContext
 from nova.db.api import models
 from nova.scheduler import host_manager
+from nova.scheduler import weights
 from oslo_config import cfg
 from oslo_log import log as logging
 import sqlalchemy as sa
@@ -20,6 +21,7 @@ import sqlalchemy as sa
 from nova_saferaces import conf
 from nova_saferaces import threads
 from nova_saferaces.compat import releases
+from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler import aggregates
 from nova_saferaces.scheduler import fastpath
@@ -65,20 +67,14 @@ class HostManager(host_manager.HostManager):
     def _choose_implementations(self, switches: conf.Switches) -> None:
         """The one place that decides between the plain and the fast path."""
         is_subclassed = type(self) is not HostManager
-        unknown = fastpath.unknown_plugins(self._plugins())
+        self._judged = self._plugins()
+        shortcuts = fastpath.Shortcuts(self._judged)
         #: Whether code other than Nova's own, unchanged, sees the hosts.
-        self.runs_site_code = is_subclassed or bool(unknown)
+        self.runs_site_code = is_subclassed or bool(shortcuts.sites)
         uses_cache = switches.cache_hosts and all(
             getattr(type(self), name) is getattr(HostManager, name)
             for name in _BYPASSED_BY_CACHE
         )
-        if uses_cache and unknown:
-            LOG.info(
-                'nova-saferaces runs every filter and weigher on every host, '
-                "since these are not Nova's own or are patched: %s",
-                ', '.join(unknown),
-            )
-
         self.host_source: interfaces.HostSource = (
             fastpath.HostSource(self, self.runs_site_code, is_subclassed)
             if uses_cache
@@ -89,18 +85,25 @@ class HostManager(host_manager.HostManager):
             if uses_cache or CONF.saferaces.candidate_reuse
             else candidates.CandidateSource(self, switches)
         )
-        ranks_fast = uses_cache and not self.runs_site_code
-        self.ranker_class = fastpath.Ranker if ranks_fast else ranker.Ranker
-        self.filter_handler = self.ranker_class.filter_handler_class()
-        self.weight_handler = self.ranker_class.weight_handler_class()
+        self.ranker_class = ranker.Ranker
+        self.filter_handler = ranker.FilterHandler()
+        self.weight_handler = weights.HostWeightHandler()
+        #: The classes that are asked about every host, if others are not.
+        self.plain_plugins: list[str] = []
+        if uses_cache and not is_subclassed:
+            self.ranker_class = fastpath.Ranker
+            handlers = fastpath.Ranker.handlers(shortcuts)
+            self.filter_handler, self.weight_handler = handlers
+            self.plain_plugins = shortcuts.plain
+        if self.plain_plugins:
+            advice = service_registry.advice_on(self.plain_plugins)
+            LOG.info('nova-saferaces: %s', advice)
 
     def _plugins(self) -> list[object]:
         return [*self.enabled_filters, *self.weighers]
 
     def notice_added_plugins(self) -> None:
-        if not self.runs_site_code and fastpath.unknown_plugins(
-            self._plugins()
-        ):
+        if self._plugins() != self._judged:
             self._choose_implementations(self.switches)
 
     def start(self) -> None:
@@ -111,6 +114,7 @@ class HostManager(host_manager.HostManager):
         # and far smaller. The image weigher needs more of each.
         self._tracks_instances = (
             self.ranker_class is not fastpath.Ranker
+            or self.runs_site_code
             or releases.weighs_images()
         )
         self.refresh_cells_caches()

@@ -23,9 +23,6 @@ from nova_saferaces.scheduler.scheduling import Scheduling
 
 
 class CandidateSource(Protocol):
-    def expect(self, scheduling: Scheduling) -> None:
-        """Called as a request arrives. Only the fast path acts on it."""
-
     def search(
         self,
         scheduling: Scheduling,

@@ -115,7 +115,8 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
         if CONF.saferaces.tune_memory:
             memory.collect_less_often()
         self.host_manager.start()
-        service_registry.answer_pings(self)
+        plain = self.host_manager.plain_plugins
+        service_registry.answer_pings(self, plain_plugins=plain)
         metrics.start('scheduler')
         outages.wait_in_full()
 

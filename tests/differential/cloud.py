@@ -10,6 +10,8 @@ from nova import context as nova_context
 from nova import rpc
 from oslo_limit import fixture as limit_fixture
 
+from nova_saferaces.scheduler.fastpath import index
+from nova_saferaces.scheduler.fastpath import providers
 from tests.differential import activity
 from tests.differential import allowed
 from tests.differential import history
@@ -85,6 +87,9 @@ class Cloud(base.Cloud):
         self.wrap(type(rpc.NOTIFIER), 'is_enabled', lambda *_: False)
         # As in production. Or a forced delete on a dead host would fail.
         self.patch(rpc.LegacyValidatingNotifier, 'fatal', False)
+        self.patch(index.Keeper, 'start', lambda _: None)
+        # So that the index must notice each change by its usual signs.
+        self.patch(providers, '_THOROUGH_AFTER', 10**6)
         self.holds = holds.Holds(self)
         for name, (vcpus, specs, _) in history.FLAVORS.items():
             self._create_flavor(
@@ -171,7 +176,14 @@ class Cloud(base.Cloud):
     def server_id(self, name):
         return state.server_ids(self).get(name, base.new_uuids(1)[0])
 
+    def _refresh_index(self):
+        """With two cells there is none, so that both paths are compared."""
+        if self.protected and self.layout.cells == 1 and self.layout.hosts:
+            hosts = self.scheduler.manager.host_manager
+            hosts.candidate_source.keeper.refresh()
+
     def run_call(self, call):
+        self._refresh_index()
         outcome = self._finish([self._start(call)])
         if not self.protected and allowed.leaves_phantoms_on_stock(call):
             for host in self.computes:
@@ -180,6 +192,7 @@ class Cloud(base.Cloud):
         return outcome
 
     def run_overlap(self, overlap):
+        self._refresh_index()
         started, gates = [], []
         for call in overlap.calls:
             gates.append(self.holds.hold_only(call.held))

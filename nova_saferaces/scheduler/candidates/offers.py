@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Iterable, Sequence
-import time
-from typing import TypedDict
+from typing import Dict, List, Optional, Tuple, TypedDict
 
 from nova import exception
 from nova import objects
@@ -21,7 +20,8 @@ from nova_saferaces.cloud import placement
 
 CONF = cfg.CONF
 
-_TIMEOUT_FACTOR = 4
+#: How many times as long as other calls a query may take.
+TIMEOUT_FACTOR = 4
 
 
 class AllocationRequest(TypedDict):
@@ -36,8 +36,14 @@ class AllocationRequest(TypedDict):
 class ProviderSummary(TypedDict):
     #: {class: {'capacity': amount, 'used': amount}}
     resources: dict[str, dict[str, int]]
-    traits: list[str]
+    traits: Collection[str]
     root_provider_uuid: str
+
+
+#: To one query: the candidates, their providers, and placement's microversion.
+Answer = Tuple[
+    List[AllocationRequest], Dict[str, ProviderSummary], Optional[str]
+]
 
 
 def queries_for(
@@ -68,19 +74,26 @@ def queries_for(
     return queries
 
 
+def ask_placement(
+    context: RequestContext,
+    queries: Sequence[utils.ResourceRequest],
+    accounted: Collection[tuple[str, str]],
+) -> Candidates:
+    client = placement.Client(TIMEOUT_FACTOR)
+    answers = [client.get_allocation_candidates(context, q) for q in queries]
+    return Candidates(queries, answers, accounted)
+
+
 class Candidates:
-    """Placement's answer, which requests may share and so never change."""
+    """The answers to a request's queries, as one."""
 
     def __init__(
         self,
-        context: RequestContext,
         queries: Sequence[utils.ResourceRequest],
+        answers: Sequence[Answer],
         accounted: Collection[tuple[str, str]],
     ) -> None:
         self.queries = queries
-        self.asked_at = time.monotonic()
-        #: When placement was last seen to agree on a candidate's providers.
-        self.confirmed_at: dict[frozenset[str], float] = {}
         #: Journal entries that were over or in placement before it was asked.
         self.accounted = accounted
         self.version: str | None = None
@@ -91,13 +104,9 @@ class Candidates:
         #: The limit that cut the answer short, if one did.
         self.cut_at: int | None = None
         self._count = 0
-        client = placement.Client(_TIMEOUT_FACTOR)
-        for query in queries:
+        for query, (requests, summaries, version) in zip(queries, answers):
             # A host that can give PCPU is never claimed as VCPU instead.
             served = set(self.by_provider)
-            requests, summaries, version = client.get_allocation_candidates(
-                context, query
-            )
             self.version = self.version or version
             self.summaries.update(summaries or {})
             for request in requests or ():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 import dataclasses
 import time
 
@@ -22,9 +22,6 @@ class CandidateSource:
         self._manager = manager
         self._counts_claims = switches.count_claims_in_flight
 
-    def expect(self, scheduling: Scheduling) -> None:
-        pass
-
     def search(
         self,
         scheduling: Scheduling,
@@ -40,7 +37,7 @@ class CandidateSource:
         queries = offers.queries_for(
             context, spec, self._manager, scheduling.limit
         )
-        candidates = offers.Candidates(context, queries, accounted)
+        candidates = offers.ask_placement(context, queries, accounted)
         if in_flight:
             in_flight.drop_finished(tidy=not scheduling.is_dry_run)
         return Search(in_flight, time.monotonic(), lambda: candidates)
@@ -58,24 +55,17 @@ class CandidateSource:
 
 @dataclasses.dataclass
 class Search:
-    """An attempt's query. Only the fast path answers late or from a cache."""
+    """An attempt's query. Only the fast path answers late, or predicts."""
 
     #: Other requests' claims, if they are read.
     in_flight: InFlight | None
     #: Hosts read after this time show every claim that is not in flight.
     checked_at: float
-    _wait: Callable[[], offers.Candidates]
-    #: Whether the answer is cached, and so may lack a host that now fits.
+    #: Waits for the answer.
+    candidates: Callable[[], offers.Candidates]
+    #: Whether the answer is predicted, and so may lack a host that now fits.
     may_overlook: bool = False
-
-    def likely_providers(self) -> Collection[str]:
-        """A guess at the answer, while it has not come."""
-        return ()
-
-    def candidates(self) -> offers.Candidates:
-        """Waits for the answer."""
-        return self._wait()
-
-    def still_offers(self, chosen: Iterable[offers.AllocationRequest]) -> bool:
-        """Whether placement has offered these since the request began."""
-        return True
+    #: Whether placement has offered these since the request began.
+    still_offers: Callable[[Iterable[offers.AllocationRequest]], bool] = (
+        dataclasses.field(default_factory=lambda: lambda chosen: True)
+    )

@@ -1,14 +1,16 @@
-"""Asks placement in the background, or shares another request's answer."""
+"""Predicts candidates from the provider index, or else asks placement."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 import math
+import random
 import time
 
 from nova import objects
 from nova.context import RequestContext
 from nova.scheduler.host_manager import HostManager
+from nova.scheduler.utils import ResourceRequest
 from oslo_config import cfg
 
 from nova_saferaces import conf
@@ -17,35 +19,38 @@ from nova_saferaces.claims.inflight import InFlight
 from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.candidates import source
-from nova_saferaces.scheduler.fastpath import arrivals
-from nova_saferaces.scheduler.fastpath import owner_trait
-from nova_saferaces.scheduler.fastpath import past_offers
+from nova_saferaces.scheduler.fastpath import index
+from nova_saferaces.scheduler.fastpath import prediction
+from nova_saferaces.scheduler.fastpath import providers
 from nova_saferaces.scheduler.fastpath import recheck
-from nova_saferaces.scheduler.fastpath import reuse
 from nova_saferaces.scheduler.hosts import source as host_source
 from nova_saferaces.scheduler.scheduling import Scheduling
 
 CONF = cfg.CONF
 
-# Each server's hosts cost calls to check, so a larger request asks anew.
-_MOST_SERVERS_REUSING = 3
+#: With fewer hosts, a query costs no more than confirming a prediction.
+MIN_HOSTS = 50
+# Each server's hosts cost calls to confirm, so a larger request asks.
+_MOST_SERVERS = 3
+# Where max_placement_results cuts a prediction short, it starts so many hosts
+# further on for each request. Most of its hosts are then cached, and in time
+# every host has its turn.
+_STRIDE = 5
 
 
 class CandidateSource(source.CandidateSource):
     def __init__(self, manager: HostManager, switches: conf.Switches) -> None:
         super().__init__(manager, switches)
-        # Without these two, an old answer could not be put right.
-        may_reuse = switches.verify_aggregates and self._counts_claims
-        self._recent = reuse.RecentAnswers(
-            CONF.saferaces.candidate_reuse if may_reuse else 0
+        max_age = CONF.saferaces.candidate_reuse
+        # Without these two, an old index could not be put right.
+        has_index = switches.verify_aggregates and self._counts_claims
+        self.keeper = (
+            index.Keeper(manager.current_view, max_age)
+            if has_index and max_age
+            else None
         )
-        self._owner_trait = owner_trait.OwnerTrait()
-        self._past = past_offers.PastOffers()
-        self._arrivals = arrivals.Arrivals()
+        self._predictor: _Predictor | None = None
         self._journal_reads = threads.SingleFlight[_JournalRead]()
-
-    def expect(self, scheduling: Scheduling) -> None:
-        self._arrivals.note(scheduling.began)
 
     def search(
         self,
@@ -54,60 +59,58 @@ class CandidateSource(source.CandidateSource):
         server_count: int,
         aggregates: View | None,
     ) -> source.Search:
-        context = scheduling.request.context
-        may_reuse = (
-            server_count <= _MOST_SERVERS_REUSING and not scheduling.restarts
+        context, tidy = scheduling.request.context, not scheduling.is_dry_run
+        queries = offers.queries_for(
+            context, spec, self._manager, scheduling.limit
         )
-        max_age = self._recent.lifetime if may_reuse else 0
-        journal = self._read_journal(scheduling)
-        with self._owner_trait.presumed(spec, max_age) as is_presumed:
-            queries = offers.queries_for(
-                context, spec, self._manager, scheduling.limit
-            )
-        likely = self._past.like(queries)
+        predictor = search = None
+        if server_count <= _MOST_SERVERS and not scheduling.restarts:
+            predictor = self._current_predictor(aggregates)
+            search = predictor and predictor.search(scheduling, queries)
+        since = predictor.index.read_at if predictor and search else None
+        journal = self._read_journal(scheduling, since)
 
-        def ask(may_be_shared: bool) -> offers.Candidates:
+        def ask() -> offers.Candidates:
             accounted = {entry.id for entry in scheduling.unconfirmed}
-            if (
-                journal
-                and may_be_shared
-                and self._is_burst(scheduling, likely)
-            ):
-                self._arrivals.await_lull()
-                accounted |= journal.as_read.accounted_by_now()
-            elif journal:
-                accounted |= journal.as_read.accounted
-            candidates = offers.Candidates(context, queries, accounted)
-            self._past.note(queries, candidates.summaries)
-            return candidates
+            accounted.update(journal.as_read.accounted if journal else ())
+            found = offers.ask_placement(context, queries, accounted)
+            hosts = aggregates.by_host if aggregates else ()
+            is_large = max(len(found.summaries), len(hosts)) >= MIN_HOSTS
+            if is_large and self.keeper and tidy:
+                self.keeper.start()
+            return found
 
-        size = self._past.expected_size(queries)
-        answer = self._recent.answer(
-            context, queries, aggregates, max_age, ask, size
-        )
-        search = _Search(scheduling, answer, likely, journal)
-        search.may_overlook = is_presumed
+        if not search:
+            answer = recheck.in_background(context, ask)
+            search = source.Search(None, time.monotonic(), answer.result)
+        if journal:  # While placement works.
+            search.in_flight, search.checked_at = journal.without_finished(
+                context, tidy
+            )
         return search
 
-    def _is_burst(
-        self, scheduling: Scheduling, likely: Collection[str]
-    ) -> bool:
-        """Whether requests are coming in that could use the same answer."""
-        return (
-            len(likely) >= reuse.MIN_PROVIDERS
-            and self._arrivals.has_any_since(scheduling.began)
-            # Other members of its group are waiting, if it holds that lease.
-            and len(scheduling.held_leases) <= 1
-        )
+    def _current_predictor(self, aggregates: View | None) -> _Predictor | None:
+        now = self.keeper and aggregates and self.keeper.current(aggregates)
+        if not (self.keeper and now):
+            return None
+        predictor = self._predictor
+        if not predictor or predictor.index is not now:
+            self.keeper.start()
+            start = predictor.next if predictor else random.getrandbits(32)
+            predictor = self._predictor = _Predictor(now, start)
+        return predictor
 
-    def _read_journal(self, scheduling: Scheduling) -> _JournalRead | None:
+    def _read_journal(
+        self, scheduling: Scheduling, since: float | None
+    ) -> _JournalRead | None:
+        """With the claims made after `since`, even if they have settled."""
         if not (scheduling.group or self._counts_claims):
             return None
         context = scheduling.request.context
         cells = self._cells_to_ask(scheduling)
 
         def read() -> _JournalRead:
-            look_back = self._recent.age_of_oldest()
+            look_back = time.monotonic() - since if since else 0
             return _JournalRead(InFlight(context, look_back, cells))
 
         if cells is None or scheduling.restarts or scheduling.is_dry_run:
@@ -115,8 +118,45 @@ class CandidateSource(source.CandidateSource):
         return self._journal_reads.share(
             read,
             host_source.fresh_since(scheduling.began),
-            frozenset(cell.uuid for cell in cells),
+            (since, frozenset(cell.uuid for cell in cells)),
         )
+
+
+class _Predictor:
+    def __init__(self, now: providers.Index, start: int) -> None:
+        self.index = now
+        #: Where the predictions from the next index will start.
+        self.next = start
+        start %= len(now.trees) or 1
+        self._trees = now.trees[start:] + now.trees[:start]
+        self._recheck = recheck.Recheck()
+
+    def search(
+        self, scheduling: Scheduling, queries: list[ResourceRequest]
+    ) -> source.Search | None:
+        """None if placement must be asked."""
+        models = [prediction.Query(each.to_querystring()) for each in queries]
+        if not all(each.is_modelled(self.index) for each in models):
+            return None
+        self.next += _STRIDE
+        answers = [each.answer(self._trees) for each in models]
+        found = offers.Candidates(queries, answers, self.index.accounted)
+        if not found.summaries:
+            return None
+        names = {
+            'traits': {name for each in models for name in each.traits},
+            'aggregates': {
+                uuid for each in models for uuid in each.aggregates
+            },
+        }
+
+        def still_offers(chosen: Iterable[offers.AllocationRequest]) -> bool:
+            context, began = scheduling.request.context, scheduling.began
+            return self._recheck.confirms(
+                context, chosen, found.summaries, names, began
+            )
+
+        return source.Search(None, 0, lambda: found, True, still_offers)
 
 
 class _JournalRead:
@@ -138,36 +178,3 @@ class _JournalRead:
 
         in_flight, checked_at = self._dropping.share(drop_finished, -math.inf)
         return in_flight.copy_for(context), checked_at
-
-
-class _Search(source.Search):
-    def __init__(
-        self,
-        scheduling: Scheduling,
-        answer: reuse.Answer,
-        likely: Collection[str],
-        journal: _JournalRead | None,
-    ) -> None:
-        self._scheduling = scheduling
-        self._answer, self._likely = answer, likely
-        super().__init__(None, time.monotonic(), answer.result)
-        if journal:  # While placement works.
-            self.in_flight, self.checked_at = journal.without_finished(
-                scheduling.request.context, tidy=not scheduling.is_dry_run
-            )
-
-    def likely_providers(self) -> Collection[str]:
-        return self._likely if self._answer.is_under_way() else ()
-
-    def candidates(self) -> offers.Candidates:
-        candidates = self._answer.result()
-        self.may_overlook |= self._answer.is_reused
-        if self.in_flight:
-            self.in_flight.narrow_to(candidates.asked_at)
-        return candidates
-
-    def still_offers(self, chosen: Iterable[offers.AllocationRequest]) -> bool:
-        request, began = self._scheduling.request, self._scheduling.began
-        return not self._answer.is_reused or recheck.still_match(
-            request.context, self._answer.result(), chosen, began
-        )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 import dataclasses
 import datetime
 import sys
 import time
-from typing import Any, Dict
+from typing import Any
 
 from nova import context as nova_context
 from nova import objects
@@ -19,6 +19,8 @@ import sqlalchemy as sa
 
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells as cell_dbs
+from nova_saferaces.compat import fingerprints
+from nova_saferaces.compat import table
 from nova_saferaces.db import engine
 from nova_saferaces.scheduler.fastpath.host_state import HostState
 
@@ -26,11 +28,7 @@ LOG = logging.getLogger(__name__)
 
 _NODES = cell_dbs.NODES
 _SERVICES = models.Service.__table__
-_SERVICE_FIELDS = [
-    column.name
-    for column in _SERVICES.c
-    if column.name in objects.service.Service.fields
-]
+_SERVICE = [c for c in _SERVICES.c if c.name in objects.service.Service.fields]
 _JOINED = _NODES.outerjoin(
     _SERVICES,
     sa.and_(
@@ -39,24 +37,34 @@ _JOINED = _NODES.outerjoin(
         _SERVICES.c.deleted == 0,
     ),
 )
+# An idle host changes these every minute, so they are put into its old state.
+_TICKING = (
+    _NODES.c.disk_available_least,
+    _NODES.c.updated_at,
+    _SERVICES.c.report_count,
+    _SERVICES.c.last_seen_up,
+    _SERVICES.c.updated_at,
+)
+_BUILDER = 'nova.scheduler.host_manager:HostState._update_from_compute_node'
 _CAN_DIGEST = ('mysql', 'mariadb')
 # A node that no request has met for this long is forgotten.
 _UNUSED = 900
-# A reading that takes longer than this many seconds is slow.
-_PROMPT = 1
 
 
-def _digest(table: sa.Table) -> sa.Label:
-    # Of the whole row: `updated_at` has whole seconds, from many clocks.
-    columns = (sa.func.coalesce(column, '~') for column in table.c)
-    return sa.func.crc32(sa.func.concat_ws('|', *columns)).label('digest')
+def _text(*columns: sa.ColumnElement) -> sa.ColumnElement:
+    null, glue = sa.literal_column("'~'"), sa.literal_column("'|'")
+    return sa.func.concat_ws(
+        glue, *(sa.func.coalesce(c, null) for c in columns)
+    )
 
 
 class _Rows:
     """Statements are built once: that costs more than running them."""
 
-    def __init__(self, query: sa.Select, key: sa.Column) -> None:
-        self._all = query
+    def __init__(self, *columns: sa.ColumnElement) -> None:
+        key = _NODES.c.uuid
+        query = sa.select(*columns).select_from(_JOINED)
+        self._all = query = query.where(_NODES.c.deleted == 0)
         self._some = query.where(key.in_(sa.bindparam('keys', expanding=True)))
         # MySQL's drivers take a list as one parameter, at a third of the cost.
         self._some_mysql = query.where(
@@ -64,7 +72,7 @@ class _Rows:
         )
 
     def read(
-        self, conn: sa.engine.Connection, keys: Collection[Hashable] | None
+        self, conn: sa.engine.Connection, keys: Collection[str] | None
     ) -> list[sa.Row]:
         if keys is None:
             return conn.execute(self._all).all()
@@ -77,95 +85,93 @@ class _Rows:
         ]
 
 
-class _Table:
-    def __init__(self, key: sa.Column) -> None:
-        table = key.table
-        live = sa.select(table).where(table.c.deleted == 0)
-        self.key_name = key.name
-        self.plain = _Rows(live, key)
-        self.digested = _Rows(live.add_columns(_digest(table)), key)
-
-
-def _index(*columns: sa.ColumnElement) -> _Rows:
-    query = sa.select(*columns).select_from(_JOINED)
-    return _Rows(query.where(_NODES.c.deleted == 0), _NODES.c.uuid)
-
-
-_NODE_ROWS = _Table(_NODES.c.uuid)
-_SERVICE_ROWS = _Table(_SERVICES.c.id)
-_DIGESTS = _index(
-    _NODES.c.uuid,
-    _digest(_NODES).label('node'),
-    _SERVICES.c.id,
-    _digest(_SERVICES).label('service'),
-)
-_IDS = _index(_NODES.c.uuid, sa.null(), _SERVICES.c.id, sa.null())
+# A checksum of the other columns, then the ticking ones. `updated_at` alone
+# would not do: it has whole seconds, from many clocks.
+_STEADY = [c for c in (*_NODES.c, *_SERVICE) if c not in set(_TICKING)]
+_MARK = _text(sa.func.crc32(_text(*_STEADY)), *_TICKING)
+_MARKS = _Rows(_NODES.c.uuid, _MARK)
+_MARKED_ROWS = _Rows(*_NODES.c, *_SERVICE, _MARK)
+_ROWS = _Rows(*_NODES.c, *_SERVICE)
 
 
 @dataclasses.dataclass
 class _Cached:
-    #: A digest where the database can make one, else the row itself.
-    version: object
-    #: The row, until the HostState or the service is built from it.
-    value: Any
+    #: Its mark where the database can make one, else the row itself.
+    version: Any
+    state: HostState
     used: float = 0
-
-
-# By a node's UUID or a service's ID.
-_Cache = Dict[Any, _Cached]
 
 
 class CellCache:
     """Every answer is checked against the database, so it needs no lock."""
 
-    def __init__(self, cell_uuid: str) -> None:
-        self._cell_uuid = cell_uuid
-        self._nodes: _Cache = {}
-        self._services: _Cache = {}
-        self._no_metrics = objects.MonitorMetricList(objects=[])
+    def __init__(self, cell_uuid: str, may_tick: bool) -> None:
+        self._cell_uuid, self._may_tick = cell_uuid, may_tick
+        self._nodes: dict[str, _Cached] = {}
+        # Hosts that share a list are seen to be alike.
+        self._platforms: dict[str, list[list[str]]] = {}
 
     def current(
         self, cell_context: RequestContext, node_uuids: Collection[str] | None
     ) -> list[HostState]:
         """Each node's state, with its service. They are not to be changed."""
-        index, nodes, services = cell_dbs.in_cell(
+        found, rows = cell_dbs.in_cell(
             cell_context, lambda conn: self._read(conn, node_uuids)
         )
-        now = time.monotonic()
         # Outside the transaction, since building a ComputeNode may write.
-        for node_uuid, node in nodes.items():
-            if not isinstance(node.value, HostState):
-                node.value = self._build_state(cell_context, node.value)
-                self._nodes[node_uuid] = node
-        states = []
-        for node_uuid, _, service_id, _ in index:
-            if service_id not in services:
-                LOG.warning('Compute node %s has no service', node_uuid)
-            elif node_uuid in nodes:
-                node, service = nodes[node_uuid], services[service_id]
-                node.used = service.used = now
-                state = node.value
-                if state.service is not service.value:
-                    state = state._copy()
-                    state._set_service(service.value)
-                    node.value = state
-                states.append(state)
+        for version, row in rows:
+            node = dict(zip(_NODES.c.keys(), row))
+            service = _service_dict(row[len(node) :])
+            cached = self._nodes.get(node['uuid'])
+            if not service['id']:
+                LOG.warning('Compute node %s has no service', node['uuid'])
+            elif cached and cached.version == version:
+                found[node['uuid']] = cached
+            else:
+                state = self._build_state(cell_context, node)
+                state.service = service
+                found[node['uuid']] = _Cached(version, state)
+        now, states = time.monotonic(), []
+        for uuid, cached in found.items():
+            if cached:
+                self._nodes[uuid], cached.used = cached, now
+                states.append(cached.state)
         return states
 
     def _read(
         self, conn: sa.engine.Connection, node_uuids: Collection[str] | None
-    ) -> tuple[list[sa.Row], _Cache, _Cache]:
-        can_digest = conn.dialect.name in _CAN_DIGEST
-        index = (_DIGESTS if can_digest else _IDS).read(conn, node_uuids)
-        of_nodes = {row[0]: row[1] for row in index}
-        of_services = {row[2]: row[3] for row in index if row[2] is not None}
-        nodes = _fresh(conn, _NODE_ROWS, self._nodes, of_nodes)
-        services = _fresh(conn, _SERVICE_ROWS, self._services, of_services)
-        for service_id, service in services.items():
-            if not isinstance(service.value, host_manager.ReadOnlyDict):
-                service.value = _service_dict(service.value)
-                self._services[service_id] = service
-        return index, nodes, services
+    ) -> tuple[dict[str, _Cached | None], list[tuple[object, sa.Row]]]:
+        """What the cache can answer, and the others' versions and rows."""
+        if conn.dialect.name not in _CAN_DIGEST:
+            return {}, [(tuple(r), r) for r in _ROWS.read(conn, node_uuids)]
+        found = {
+            uuid: self._as_marked(self._nodes.get(uuid), mark)
+            for uuid, mark in _MARKS.read(conn, node_uuids)
+        }
+        changed = [uuid for uuid, cached in found.items() if not cached]
+        return found, [(r[-1], r) for r in _MARKED_ROWS.read(conn, changed)]
+
+    def _as_marked(self, cached: _Cached | None, mark: str) -> _Cached | None:
+        """None if the state must be built anew."""
+        if not cached or cached.version == mark:
+            return cached
+        digest, least, updated, count, seen, reported = mark.split('|')
+        is_same = cached.version.partition('|')[0] == digest
+        if not (is_same and self._may_tick and cached.state.uuid):
+            return None
+        state = cached.state._copy()
+        free = state._free_disk_gb
+        state.free_disk_mb = 1024 * min(
+            free, free if least == '~' else int(least)
+        )
+        state.updated = _time(updated)
+        state.service = service = host_manager.ReadOnlyDict(state.service.data)
+        service.data.update(
+            report_count=int(count),
+            last_seen_up=_time(seen),
+            updated_at=_time(reported),
+        )
+        return _Cached(mark, state)
 
     def _build_state(
         self, cell_context: RequestContext, row: dict[str, object]
@@ -177,24 +183,19 @@ class CellCache:
             compute.host, compute.hypervisor_hostname, self._cell_uuid
         )
         state._update_from_compute_node(compute)
-        state.service = None
-        state._plain_weights = []
-        platform = state.hypervisor_version, state.cpu_info
-        state._platform = sys.intern(
-            repr((*platform, state.supported_instances))
-        )
-        if not state.uuid:  # Nova has left it empty.
-            return state
+        state._free_disk_gb = row['free_disk_gb']
         # Nova's dict would keep the whole ComputeNode alive.
-        state.stats = dict(state.stats or {})
+        state.stats = dict(getattr(state, 'stats', None) or {})
         state.cpu_info = state.cpu_info and sys.intern(state.cpu_info)
-        if state.metrics is not None and not len(state.metrics):
-            state.metrics = self._no_metrics
+        platforms = state.supported_instances
+        state.supported_instances = self._platforms.setdefault(
+            repr(platforms), platforms
+        )
         return state
 
     def forget_unused_since(self, when: float) -> None:
-        self._nodes = _used_since(self._nodes, when)
-        self._services = _used_since(self._services, when)
+        nodes = self._nodes.copy().items()
+        self._nodes = {uuid: each for uuid, each in nodes if each.used >= when}
 
 
 class HostCache:
@@ -202,14 +203,10 @@ class HostCache:
         self._cells: dict[str, CellCache] = {}
         self._reads = threads.SingleFlight[list]()
         self._last_eviction = time.monotonic()
-        self._began: dict[object, float] = {}
-        self._last_took = 0.0
-
-    def is_prompt(self) -> bool:
-        """False while a cell is slow or hung."""
-        now = time.monotonic()
-        oldest = min(self._began.copy().values(), default=now)
-        return max(now - oldest, self._last_took) < _PROMPT
+        # A site's patch may make something else of the ticking columns.
+        self._may_tick = all(
+            fingerprints.is_known(r) for r in table.ROWS if r.name == _BUILDER
+        )
 
     def host_states(
         self,
@@ -237,16 +234,14 @@ class HostCache:
 
         def read(cell_context: RequestContext) -> list[HostState]:
             uuid = cell_context.cell_uuid
-            cache = self._cells.setdefault(uuid, CellCache(uuid))
+            cache = self._cells.setdefault(
+                uuid, CellCache(uuid, self._may_tick)
+            )
             return cache.current(cell_context, node_uuids)
 
-        self._began[read] = time.monotonic()
-        try:
-            answers = cell_dbs.scatter(
-                context, cells, read, nova_context.CELL_TIMEOUT
-            )
-        finally:
-            self._last_took = time.monotonic() - self._began.pop(read)
+        answers = cell_dbs.scatter(
+            context, cells, read, nova_context.CELL_TIMEOUT
+        )
         for cell_uuid in {cell.uuid for cell in cells} - answers.keys():
             LOG.warning('Cell %s gave no compute nodes', cell_uuid)
         self._evict()
@@ -261,39 +256,17 @@ class HostCache:
                 cache.forget_unused_since(since)
 
 
-def _fresh(
-    conn: sa.engine.Connection,
-    table: _Table,
-    cache: _Cache,
-    digests: dict[Hashable, object],
-) -> _Cache:
-    """The cached values that are still true, and rows for the others."""
-    found, can_digest = {}, conn.dialect.name in _CAN_DIGEST
-    if can_digest:
-        for name, digest in digests.items():
-            cached = cache.get(name)
-            if cached and cached.version == digest:
-                found[name] = cached
-    rows = table.digested if can_digest else table.plain
-    for row in rows.read(conn, digests.keys() - found.keys()):
-        values = dict(zip(row._fields, row))
-        version = values['digest'] if can_digest else tuple(row)
-        cached = cache.get(values[table.key_name])
-        if not cached or cached.version != version:
-            cached = _Cached(version, values)
-        found[values[table.key_name]] = cached
-    return found
+def _time(text: str) -> datetime.datetime | None:
+    if text == '~':
+        return None
+    return datetime.datetime.fromisoformat(f'{text}+00:00')
 
 
-def _service_dict(row: dict[str, object]) -> host_manager.ReadOnlyDict:
+def _service_dict(values: Collection[object]) -> host_manager.ReadOnlyDict:
     """What `dict(objects.Service)` gives, at a tenth of the cost."""
-    service = {name: row[name] for name in _SERVICE_FIELDS}
+    service = {column.name: value for column, value in zip(_SERVICE, values)}
     for name, value in service.items():
         if isinstance(value, datetime.datetime):
             service[name] = value.replace(tzinfo=datetime.timezone.utc)
     service['deleted'] = bool(service['deleted'])
     return host_manager.ReadOnlyDict(service)
-
-
-def _used_since(cache: _Cache, when: float) -> _Cache:
-    return {k: each for k, each in cache.copy().items() if each.used >= when}

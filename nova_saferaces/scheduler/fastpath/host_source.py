@@ -1,4 +1,4 @@
-"""Takes host states from the cache, and reads them while placement works."""
+"""Takes host states from the cache."""
 
 from __future__ import annotations
 
@@ -41,17 +41,9 @@ class HostSource(source.HostSource):
         if self._is_subclassed:  # It may override how states are got.
             hosts = super().read(context, spec, search, since, aggregates)
             return _CheaplyCopiedHosts(hosts.states.values(), True)
-        likely, early = search.likely_providers(), None
-        # A reading in vain must cost little, so not while a cell is slow.
-        if likely and self._cache.is_prompt():
-            early = self._read(context, spec, likely, since, aggregates)
-        read_at = time.monotonic()
         offered = search.candidates().summaries.keys()
         if not offered:
             return copies.Hosts((), self._runs_site_code)
-        is_fresh = source.fresh_since(read_at) == read_at
-        if early and is_fresh and offered == likely:
-            return early
         return self._read(context, spec, offered, since, aggregates)
 
     def host_states(
@@ -104,7 +96,13 @@ class _CheaplyCopiedHosts(copies.Hosts):
         if type(state) is not host_state.HostState:
             return super().working_copy(state, candidates, instances, memo)
         twin = state._copy()
-        twin._offer(candidates, instances)
+        # Nova's own filters write on these, and on nothing else.
+        twin.limits, twin.allocation_candidates = (
+            dict(state.limits),
+            candidates,
+        )
+        twin.__dict__.pop('instances', None)
+        twin._instance_source = instances
         self._give_aggregates(twin)
         if self._runs_site_code:
             twin._isolate(memo)
@@ -127,7 +125,7 @@ class CachedHosts(_CheaplyCopiedHosts):
     ) -> None:
         """`aggregates_of` serves where there is no `view`."""
         super().__init__(states, runs_site_code)
-        self.all_states, self.lists, self.view = states, lists, view
+        self.all_states, self.lists, self._view = states, lists, view
         self._aggregates_of = aggregates_of
 
     def instances(
@@ -140,9 +138,7 @@ class CachedHosts(_CheaplyCopiedHosts):
         return lambda host: lists.of(host, only) if only else {}
 
     def _give_aggregates(self, twin: host_state.HostState) -> None:
-        if self.view:
-            shared = self.view.by_host.get(twin.host, ())
-            twin.aggregates, twin._aggregates_key = list(shared), id(shared)
+        if self._view:
+            twin.aggregates = list(self._view.by_host.get(twin.host, ()))
         else:
             twin.aggregates = self._aggregates_of(twin.host)
-            twin._aggregates_key = twin.host

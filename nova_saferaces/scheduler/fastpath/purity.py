@@ -1,104 +1,130 @@
-"""What each of Nova's own filters and weighers looks at.
+"""What the answer of each filter and weigher depends on.
 
 Those that `compat.table` assumes pure look only at the request and one host,
-and change at most that host's limits and the list of its candidates. With any
-other class enabled, Nova's own handlers do all the work.
+and change at most that host's limits and the list of its candidates. A site's
+class may declare as much. Any other is asked about every host, every time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 import datetime
-import operator
 from typing import Callable, Optional, TypeVar
 
 from nova import objects
+from nova.scheduler import host_manager
 from oslo_config import cfg
 from oslo_utils import timeutils
 
+from nova_saferaces import errors
 from nova_saferaces.claims.request import field
 from nova_saferaces.compat import fingerprints
 from nova_saferaces.compat import releases
+from nova_saferaces.scheduler.fastpath import host_state
 from nova_saferaces.scheduler.fastpath.host_state import HostState
 
 CONF = cfg.CONF
 
-#: Hosts with equal keys get the same answer. None: ask for each host.
-Key = Optional[Callable[[HostState], Hashable]]
-# Gives the key for a request.
-_KeyChooser = Callable[['objects.RequestSpec'], Key]
+#: The class attribute in which a site names the HostState attributes it reads.
+DECLARATION = 'saferaces_depends_on'
+
+#: One for each host. Hosts with equal keys get the same answer.
+#: None: ask about each host.
+Keys = Optional[Sequence[Hashable]]
+_KeyMaker = Callable[['objects.RequestSpec', Sequence[HostState]], Keys]
+S = TypeVar('S')
 T = TypeVar('T')
 
 _HINTS_THAT_NAME_SERVERS = ('different_host', 'same_host')
 
 
-def unknown_plugins(plugins: Iterable[object]) -> list[str]:
-    """The names of those that are a site's own, or that a site has patched."""
-    return [
-        each.__name__
-        for each in map(type, plugins)
-        if not fingerprints.is_known_plugin(each)
-    ]
+class Shortcuts:
+    """Judges the enabled classes once, at start-up."""
+
+    def __init__(self, plugins: Iterable[object]) -> None:
+        self._novas: set[type] = set()
+        self._makers: dict[type, _KeyMaker] = {}
+        #: The names of the classes that are not Nova's own, unchanged.
+        self.sites: list[str] = []
+        #: Those of them that declare nothing.
+        self.plain: list[str] = []
+        for cls in map(type, plugins):
+            if fingerprints.is_known_plugin(cls):
+                self._novas.add(cls)
+                self._makers[cls] = _KEYS.get(cls.__name__, _each_host)
+                continue
+            self.sites.append(cls.__name__)
+            if DECLARATION in vars(cls):  # A subclass may read more.
+                self._makers[cls] = _by(*_declared(cls))
+            else:
+                self.plain.append(cls.__name__)
+
+    def is_novas(self, plugin: object) -> bool:
+        return type(plugin) in self._novas
+
+    def are_all_novas(self, plugins: Iterable[object]) -> bool:
+        """These, and all that were enabled at start-up."""
+        return not self.sites and all(map(self.is_novas, plugins))
+
+    def has_keys(self, plugin: object) -> bool:
+        return type(plugin) in self._makers
+
+    def keys(
+        self, plugin: object, spec: objects.RequestSpec, hosts: list[HostState]
+    ) -> Keys:
+        return self._makers.get(type(plugin), _each_host)(spec, hosts)
+
+
+def _declared(cls: type) -> Sequence[str]:
+    names = vars(cls)[DECLARATION]
+    known = [*vars(host_manager.HostState('', '', None)), 'service']
+    if not isinstance(names, (tuple, list)) or any(
+        name not in known for name in names
+    ):
+        raise errors.StartupRefused(
+            f'{cls.__name__}.{DECLARATION} is {names!r}; it must be a tuple '
+            f'of names of HostState attributes'
+        )
+    return names
 
 
 def are_cached(hosts: Iterable[object]) -> bool:
-    """Only the cache's states have the keys. Any caller may bring others."""
+    """Only the cache's states have keys. Any caller may bring others."""
     return set(map(type, hosts)) <= {HostState}
 
 
 def ask(
-    question: Callable[[list[HostState]], list[T]],
-    hosts: list[HostState],
-    key: Key,
+    question: Callable[[list[S]], Iterable[T]], hosts: list[S], keys: Keys
 ) -> list[T]:
     """Each host's answer, from asking about one host for each key."""
-    if key is None or len(hosts) <= 1:
-        return question(hosts)
-    if key is _all_alike:
-        return question(hosts[:1]) * len(hosts)
-    keys = list(map(key, hosts))
+    if keys is None:
+        return list(question(hosts))
     samples = dict(zip(keys, hosts))
     answers = dict(zip(samples, question(list(samples.values()))))
     return list(map(answers.__getitem__, keys))
 
 
-def key_for(plugin: object, spec: objects.RequestSpec) -> Key:
-    return _KEYS.get(type(plugin).__name__, _EACH_HOST)(spec)
+def is_costly(plugin: object, spec: objects.RequestSpec) -> bool:
+    """Whether it is a filter that takes a millisecond or so for each host."""
+    reason = _COSTLY.get(type(plugin).__name__)
+    return bool(reason and reason(spec))
 
 
-def has_no_preferences(spec: objects.RequestSpec) -> bool:
-    """Whether raw weights depend on nothing but the compute node's row."""
-    destination = field(spec, 'requested_destination')
-    return not (
-        field(spec, 'instance_group')
-        or field(destination, 'allow_cross_cell_move')
-        or releases.weighs_images()
-        # What a missing metric weighs depends on the host's aggregates.
-        or CONF.metrics.weight_setting
-    )
-
-
-def weigher_options() -> list[object]:
-    return [*CONF.filter_scheduler.values(), *CONF.metrics.values()]
-
-
-def multiplier_sources() -> Key:
-    """Equal for hosts on which every weigher has the same multiplier."""
-    matters: dict[int, bool] = {}
-
-    def key(host: HostState) -> Hashable:
-        for each in host.aggregates:
-            if id(each) not in matters:
-                matters[id(each)] = any(
-                    name.endswith('_multiplier') for name in each.metadata
-                )
-        return tuple(filter(matters.__getitem__, map(id, host.aggregates)))
-
-    return key
+def multiplier_keys(hosts: list[HostState]) -> Keys:
+    """Equal for hosts on which Nova's weighers have the same multipliers."""
+    lists = [host._peek('aggregates') for host in hosts]
+    matter = {
+        number
+        for number, each in {id(a): a for some in lists for a in some}.items()
+        if any(name.endswith('_multiplier') for name in each.metadata)
+    }
+    if not matter:
+        return [None] * len(hosts)
+    return [frozenset(matter.intersection(map(id, some))) for some in lists]
 
 
 def servers_of_interest(spec: objects.RequestSpec) -> frozenset[str] | None:
-    """The only instances that they would look for; None if any matters."""
+    """The only instances that Nova's would look for; None if any matters."""
     hints = field(spec, 'scheduler_hints') or {}
     specs = field(spec.flavor, 'extra_specs') or ()
     if (
@@ -112,18 +138,18 @@ def servers_of_interest(spec: objects.RequestSpec) -> frozenset[str] | None:
     return frozenset(members).union(*named)
 
 
-def _always(key: Key) -> _KeyChooser:
-    return lambda spec: key
-
-
-def _alike_unless(
-    reason: Callable[[objects.RequestSpec], object],
-) -> _KeyChooser:
-    return lambda spec: None if reason(spec) else _all_alike
-
-
-def _all_alike(host: HostState) -> Hashable:
+def _each_host(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
     return None
+
+
+def _by(*names: str, unless: Callable[..., object] | None = None) -> _KeyMaker:
+    def keys(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
+        if unless and unless(spec):
+            return None
+        columns = [host_state.identify(hosts, name) for name in names]
+        return list(zip(*columns)) if names else [None] * len(hosts)
+
+    return keys
 
 
 def _asks_for_capabilities(spec: objects.RequestSpec) -> bool:
@@ -133,53 +159,69 @@ def _asks_for_capabilities(spec: objects.RequestSpec) -> bool:
     )
 
 
-def _by_heartbeat(spec: objects.RequestSpec) -> Key:
+def _by_heartbeat(
+    spec: objects.RequestSpec, hosts: Sequence[HostState]
+) -> Keys:
     if CONF.servicegroup_driver != 'db':
         return None
     patience = datetime.timedelta(seconds=CONF.service_down_time)
-    lately = (
-        timeutils.utcnow().replace(tzinfo=datetime.timezone.utc) - patience
-    )
+    lately = timeutils.utcnow(with_timezone=True) - patience
 
     def key(host: HostState) -> Hashable:
-        seen = host._heartbeat
+        service = host.service
+        is_off = service['disabled'] or service['forced_down']
+        seen = not is_off and service['last_seen_up']
         # The filter warns of each host that is down, so ask about each.
         return seen if seen and seen >= lately else host.host
 
-    return key
+    return list(map(key, hosts))
 
 
-def _has_threads(host: HostState) -> Hashable:
-    return host.numa_topology.has_threads if host.numa_topology else None
+def _by_threads(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
+    if field(spec, 'numa_topology'):
+        return None
+    found = (host._peek('numa_topology') for host in hosts)
+    return [each.has_threads if each else None for each in found]
 
 
-_EACH_HOST = _always(None)
-_AGGREGATES = _always(operator.attrgetter('_aggregates_key'))
-_GROUP = _alike_unless(lambda spec: field(spec, 'instance_group'))
-_HINTS = _alike_unless(lambda spec: field(spec, 'scheduler_hints'))
+def _by_devices(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
+    found = (host._peek('pci_stats') for host in hosts)
+    return [sum(p['count'] for p in s.pools) if s else 0 for s in found]
 
-# A class that is not here is asked about each host.
-_KEYS: dict[str, _KeyChooser] = {
+
+_COSTLY: dict[str, Callable[[objects.RequestSpec], object]] = {
+    'NUMATopologyFilter': lambda spec: field(spec, 'numa_topology'),
+    'PciPassthroughFilter': lambda spec: field(
+        field(spec, 'pci_requests'), 'requests'
+    ),
+}
+_AGGREGATES = _by('aggregates')
+_GROUP = _by(unless=lambda spec: field(spec, 'instance_group'))
+_HINTS = _by(unless=lambda spec: field(spec, 'scheduler_hints'))
+
+# A class of Nova's that is not here is asked about each host.
+_KEYS: dict[str, _KeyMaker] = {
     'AggregateImagePropertiesIsolation': _AGGREGATES,
     'AggregateInstanceExtraSpecsFilter': _AGGREGATES,
     'AggregateMultiTenancyIsolation': _AGGREGATES,
     'AggregateTypeAffinityFilter': _AGGREGATES,
-    'ComputeCapabilitiesFilter': _alike_unless(_asks_for_capabilities),
+    'ComputeCapabilitiesFilter': _by(unless=_asks_for_capabilities),
     'ComputeFilter': _by_heartbeat,
     'DifferentHostFilter': _HINTS,
-    'ImagePropertiesFilter': _always(operator.attrgetter('_platform')),
-    'JsonFilter': _HINTS,
-    'NUMATopologyFilter': lambda spec: (
-        None if field(spec, 'numa_topology') else _has_threads
+    'ImagePropertiesFilter': _by(
+        'hypervisor_version', 'cpu_info', 'supported_instances'
     ),
+    'JsonFilter': _HINTS,
+    'NUMATopologyFilter': _by_threads,
+    'PciPassthroughFilter': _by(unless=_COSTLY['PciPassthroughFilter']),
     'SameHostFilter': _HINTS,
     'ServerGroupAffinityFilter': _GROUP,
     'ServerGroupAntiAffinityFilter': _GROUP,
     'SimpleCIDRAffinityFilter': _HINTS,
-    'CrossCellWeigher': _always(operator.attrgetter('cell_uuid')),
-    'ImagePropertiesWeigher': _alike_unless(
-        lambda spec: releases.weighs_images()
-    ),
+    'CrossCellWeigher': _by('cell_uuid'),
+    'ImagePropertiesWeigher': _by(unless=lambda _: releases.weighs_images()),
+    'MetricsWeigher': _by(unless=lambda _: CONF.metrics.weight_setting),
+    'PCIWeigher': _by_devices,
     'ServerGroupSoftAffinityWeigher': _GROUP,
     'ServerGroupSoftAntiAffinityWeigher': _GROUP,
 }

@@ -1,14 +1,17 @@
-"""Asks placement whether reused candidates have kept their traits and
-aggregates."""
+"""Has placement confirm the traits and aggregates of predicted candidates.
+
+Their room is left to the claim. These reads cost far less than an `in_tree`
+query, and do not grow with the cloud.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
 from concurrent import futures
 import functools
-import itertools
+import math
 import time
-from typing import Dict, Optional, Set, Tuple, TypeVar
+from typing import Any, TypeVar
 
 from nova.context import RequestContext
 
@@ -16,100 +19,68 @@ from nova_saferaces import errors
 from nova_saferaces import threads
 from nova_saferaces.cloud import placement
 from nova_saferaces.scheduler.candidates.offers import AllocationRequest
-from nova_saferaces.scheduler.candidates.offers import Candidates
+from nova_saferaces.scheduler.fastpath import providers
 
 _READS_AT_ONCE = 3
 
 T = TypeVar('T')
-# Each provider's 'traits' or 'aggregates'; None if the provider is gone.
-_Found = Dict[Tuple[str, str], Optional[Set[str]]]
 
 
-def can_judge(candidates: Candidates) -> bool:
-    """Not with aggregates in a numbered group, nor with sharing providers."""
-    for query in candidates.queries:
-        for suffix, group in query._rg_by_id.items():
-            if suffix and (group.aggregates or group.forbidden_aggregates):
+class Recheck:
+    """Requests that arrive together share its reads."""
+
+    def __init__(self) -> None:
+        # By provider and topic: when it was asked, and the names if it exists.
+        self._read: dict[tuple[str, str], tuple[float, set[str] | None]] = {}
+
+    def confirms(
+        self,
+        context: RequestContext,
+        chosen: Iterable[AllocationRequest],
+        predicted: Mapping[str, Any],
+        names: Mapping[str, Set[str]],
+        since: float,
+    ) -> bool:
+        """Whether, after `since`, they had just the `predicted` `names`.
+
+        `names` has the 'traits' and the 'aggregates' that matter.
+        """
+        uuids = {uuid for each in chosen for uuid in each['allocations']}
+        uuids.update([predicted[uuid]['root_provider_uuid'] for uuid in uuids])
+        wanted = [(u, topic) for u in uuids for topic in names if names[topic]]
+        never = (-math.inf, None)
+        due = [key for key in wanted if self._read.get(key, never)[0] < since]
+        own, *others = (due[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
+        reads = [
+            in_background(context, functools.partial(self._ask, context, part))
+            for part in others
+            if part
+        ]
+        self._ask(context, own)
+        for each in reads:
+            each.result()
+        for uuid, topic in wanted:
+            asked_at, now = self._read[uuid, topic]
+            if asked_at < since or now is None:
                 return False
-    return not any(
-        'MISC_SHARES_VIA_AGGREGATE' in summary['traits']
-        for summary in candidates.summaries.values()
-    )
+            if now.symmetric_difference(predicted[uuid][topic]) & names[topic]:
+                return False
+        return True
 
-
-def still_match(
-    context: RequestContext,
-    candidates: Candidates,
-    chosen: Iterable[AllocationRequest],
-    since: float,
-) -> bool:
-    """Whether placement offered the `chosen` candidates at or after `since`.
-
-    Reading a provider's traits costs far less than an `in_tree` query, and
-    does not grow with the cloud.
-    """
-    began = time.monotonic()
-    confirmed = candidates.confirmed_at
-    unchecked = {
-        providers
-        for providers in map(_providers_of, chosen)
-        if confirmed.get(providers, candidates.asked_at) < since
-    }
-    summaries = candidates.summaries
-    with_roots = [
-        {provider, summaries[provider]['root_provider_uuid']}
-        for provider in frozenset().union(*unchecked)
-    ]
-    everyone = set().union(*with_roots)
-    group = candidates.queries[0]._rg_by_id.get(None)
-    has_aggregates = group and (group.aggregates or group.forbidden_aggregates)
-    topics = ('traits', 'aggregates') if has_aggregates else ('traits',)
-    now = _read_all(context, str(candidates.version), everyone, topics)
-    if any(now[p, 'traits'] != set(summaries[p]['traits']) for p in everyone):
-        return False
-    for with_root in with_roots if has_aggregates else ():
-        member_of = {a for p in with_root for a in now[p, 'aggregates'] or ()}
-        if member_of & group.forbidden_aggregates:
-            return False
-        if not all(map(member_of.intersection, group.aggregates)):
-            return False
-    confirmed.update(dict.fromkeys(unchecked, began))
-    return True
-
-
-def _providers_of(candidate: AllocationRequest) -> frozenset[str]:
-    return frozenset(candidate['allocations']).union(
-        *candidate['mappings'].values()
-    )
-
-
-def _read_all(
-    context: RequestContext,
-    version: str,
-    providers: Iterable[str],
-    topics: Iterable[str],
-) -> _Found:
-    def read(part: list[tuple[str, str]]) -> _Found:
-        client, found = placement.Client(), {}
-        for provider, topic in part:
-            url = f'/resource_providers/{provider}/{topic}'
-            body = client.read_or_none(context, url, version)
-            found[provider, topic] = set(body[topic]) if body else None
-        return found
-
-    wanted = list(itertools.product(providers, topics))
-    if not wanted:
-        return {}
-    own, *others = (wanted[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
-    reading = [
-        in_background(context, functools.partial(read, part))
-        for part in others
-        if part
-    ]
-    answers = read(own)
-    for each in reading:
-        answers.update(each.result())
-    return answers
+    def _ask(
+        self, context: RequestContext, keys: list[tuple[str, str]]
+    ) -> None:
+        for uuid, topic in keys:
+            url, began = (
+                f'/resource_providers/{uuid}/{topic}',
+                time.monotonic(),
+            )
+            body = placement.Client().read_or_none(
+                context, url, providers.VERSION
+            )
+            if began >= self._read.get((uuid, topic), (began,))[0]:
+                names = set(body[topic]) if body else None
+                self._read[uuid, topic] = began, names
 
 
 def in_background(

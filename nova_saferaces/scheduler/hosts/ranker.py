@@ -8,7 +8,6 @@ import threading
 
 from nova import objects
 from nova.scheduler import filters as nova_filters
-from nova.scheduler import weights
 from nova.scheduler.host_manager import HostState
 from nova.scheduler.manager import SchedulerManager
 
@@ -47,10 +46,6 @@ class FilterHandler(nova_filters.HostFilterHandler):
 
 
 class Ranker:
-    #: The host manager is given these.
-    filter_handler_class = FilterHandler
-    weight_handler_class = weights.HostWeightHandler
-
     def __init__(self, manager: SchedulerManager) -> None:
         self._manager = manager
 

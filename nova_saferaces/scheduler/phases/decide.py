@@ -69,7 +69,7 @@ class Decider:
         if not snapshot.search.still_offers(decision.candidates):
             claim_journal.remove(decision.entries)
             metrics.count(metrics.STALE_VIEW_CORRECTED)
-            raise errors.StartOver('reused candidates are out of date')
+            raise errors.StartOver('predicted candidates are out of date')
         return decision.entries
 
     def _choose_in_turn(

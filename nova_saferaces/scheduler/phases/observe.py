@@ -35,14 +35,12 @@ class Observer:
     def begin(
         self, request: requests.Request, alternate_count: int
     ) -> Scheduling:
-        scheduling = Scheduling(
+        return Scheduling(
             request,
             alternate_count,
             groups.group_of(request.spec) if self._checks_groups else None,
             CONF.saferaces.max_search_results if self._widens else 0,
         )
-        self._candidates.expect(scheduling)
-        return scheduling
 
     def observe(self, scheduling: Scheduling, unplaced: Servers) -> Snapshot:
         context = scheduling.request.context

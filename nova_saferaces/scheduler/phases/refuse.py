@@ -18,7 +18,7 @@ def verdict(
 ) -> errors.StartOver | errors.RequestRefused:
     request = scheduling.request
     if snapshot.search.may_overlook:
-        return errors.StartOver('no host among recent candidates')
+        return errors.StartOver('no host among predicted candidates')
     if not scheduling.reads_all_allocations and not request.is_move:
         # An earlier copy of the request may be what took the last free slot.
         first = next(iter(snapshot.placing))

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from nova_saferaces import error_messages
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
+from nova_saferaces.coordination import service_registry
 from nova_saferaces.tools.status import broker
 from nova_saferaces.tools.status import leases
 from nova_saferaces.tools.status import report
@@ -192,7 +193,10 @@ def _answered_row(service: _Service, answers: Sequence[Any]) -> report.Row:
     state = report.PROTECTED
     if set(off) - _ONLY_FOR_SPEED:
         state = report.REDUCED if on else report.UNPROTECTED
-    row = _row(service, state, f'off: {", ".join(off)}' if off else None)
+    notes = [f'off: {", ".join(off)}'] if off else []
+    if plain := {n for a in answers for n in a.get('plain_plugins', ())}:
+        notes.append(service_registry.advice_on(sorted(plain)))
+    row = _row(service, state, '; '.join(notes) or None)
     versions = sorted({answer['version'] for answer in answers})
     return row._replace(version=', '.join(versions), protections=on)
 

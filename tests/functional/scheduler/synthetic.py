@@ -65,6 +65,13 @@ class Cloud(base.Cloud):
     def ours(self):
         return self.schedulers[0].manager
 
+    def refresh_index(self):
+        """In place of the thread that would. Requests then use the index."""
+        keeper = self.ours.host_manager.candidate_source.keeper
+        keeper.start = lambda: None
+        keeper.refresh()
+        return keeper
+
     def stock(self):
         """A scheduler that has just read the aggregates."""
         self.flags(track_instance_changes=False, group='filter_scheduler')

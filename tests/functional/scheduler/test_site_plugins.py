@@ -1,4 +1,4 @@
-"""A site's own filters and weighers get no shortcut and can leak nothing."""
+"""A site's own filters and weighers run as in Nova and can leak nothing."""
 
 import collections
 import copy
@@ -14,10 +14,10 @@ from nova.scheduler.filters import compute_filter
 from nova.scheduler.filters import image_props_filter
 from nova.scheduler.weights import ram
 
+from nova_saferaces import errors
 from nova_saferaces.scheduler import driver
+from nova_saferaces.scheduler import fastpath
 from nova_saferaces.scheduler import host_manager
-from nova_saferaces.scheduler.fastpath import purity
-from nova_saferaces.scheduler.fastpath import reuse
 from nova_saferaces.scheduler.fastpath import weighing
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
@@ -177,8 +177,8 @@ class WithPlugins(synthetic.Cloud):
         self.assertEqual([(True, {}), (True, {})], seen)
 
     def test_nothing_that_a_filter_writes_reaches_another_request(self):
-        self.useFixture(fixtures.MockPatchObject(reuse, 'MIN_PROVIDERS', 2))
         random_cloud.RandomCloud(self, random.Random(1), size=5)
+        self.refresh_index()
         names = vars(self.states(self.stock())['host0'])
         seen = []
 
@@ -213,12 +213,87 @@ class WithPlugins(synthetic.Cloud):
         self.assertEqual(7, len(seen[0]))
         self.assertEqual(seen[0], seen[1])
 
+    def test_novas_filters_keep_their_shortcuts_beside_it(self):
+        for host in 'abc':
+            self.add_host(host)
+        asked = []
+
+        def note(real, stock, state, spec):
+            asked.append(state.host)
+            return real(stock, state, spec)
+
+        stock = image_props_filter.ImagePropertiesFilter
+        self.wrap(stock, 'host_passes', note)
+
+        self.assertEqual(3, len(self.offered()))
+        self.assertEqual(1, len(asked))
+
+    def test_but_not_for_a_host_that_it_has_changed(self):
+        for host in 'abc':
+            self.add_host(host)
+
+        def make_b_an_arm(state):
+            if state.host == 'b':
+                state.supported_instances[0][0] = 'aarch64'
+            return True
+
+        self.filter.judge = make_b_an_arm
+        self.ours.host_manager.enabled_filters.reverse()
+        spec = self.spec()
+        spec.image.properties.hw_architecture = 'x86_64'
+
+        self.assertEqual(['a', 'c'], sorted(self.offered(spec)))
+
+    def test_the_log_names_them_and_says_what_to_do(self):
+        self.assertRegex(
+            self.stdlog.logger.output,
+            'SiteFilter, SiteWeigher; .* saferaces_depends_on',
+        )
+
+    def test_a_class_that_declares_is_asked_once_for_hosts_alike(self):
+        for cls in (SiteFilter, SiteWeigher):
+            cls.saferaces_depends_on = ('vcpus_total',)
+            self.addCleanup(delattr, cls, 'saferaces_depends_on')
+        self.restart_schedulers()
+        for host, vcpus in zip('abcde', (4, 4, 6, 6, 8)):
+            self.add_host(host, vcpus=vcpus)
+        manager, filtered, weighed = self.ours.host_manager, [], []
+        manager.enabled_filters[-1].judge = lambda state: (
+            filtered.append(state.vcpus_total) or state.vcpus_total < 8
+        )
+        manager.weighers[-1].judge = lambda state: (
+            weighed.append(state.vcpus_total) or -state.vcpus_total
+        )
+
+        self.assertEqual(['a', 'b'], sorted(self.offered()[:2]))
+        self.assertEqual(
+            ([4, 6, 8], [4, 6]), (sorted(filtered), sorted(weighed))
+        )
+        self.assertEqual([], manager.plain_plugins)
+
+    def test_a_declaration_is_not_inherited(self):
+        parent = type('Parent', (SiteFilter,), {'saferaces_depends_on': ()})
+        child = type('Child', (parent,), {})
+        self.assertEqual(
+            ['Child'], fastpath.Shortcuts([parent(), child()]).plain
+        )
+
+    def test_a_wrong_declaration_is_refused_by_name(self):
+        for names in ('aggregates', ('agregates',), None):
+            cls = type('Typo', (SiteFilter,), {'saferaces_depends_on': names})
+            error = self.assertRaises(
+                errors.StartupRefused, fastpath.Shortcuts, [cls()]
+            )
+            self.assertIn(
+                f'Typo.saferaces_depends_on is {names!r}', str(error)
+            )
+
 
 class WhatCountsAsPure(synthetic.Cloud):
     def test_not_a_subclass_of_novas_even_under_the_same_name(self):
         for stock in (compute_filter.ComputeFilter, ram.RAMWeigher):
             own = type(stock.__name__, (stock,), {'__module__': __name__})
-            unknown = purity.unknown_plugins([stock(), own()])
+            unknown = fastpath.Shortcuts([stock(), own()]).plain
             self.assertEqual([stock.__name__], unknown)
 
     def test_not_a_sites_host_manager(self):

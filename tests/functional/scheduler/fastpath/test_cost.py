@@ -63,6 +63,20 @@ class Filtering(CostTestCase):
             'NUMATopologyFilter: (start: 1, end: 0)', self.stdlog.logger.output
         )
 
+    def test_only_the_best_few_hosts_are_fitted(self):
+        for number in range(8):
+            self.add_host(
+                f'n{number}',
+                free_ram_mb=8000 - number,
+                numa_topology=synthetic.two_numa_cells() if number else None,
+            )
+        fits = self.calls_to(hardware, 'numa_fit_instance_to_host')
+
+        self.assertEqual(['a', 'n1', 'n2'], self.offered(self.numa_spec()))
+
+        # The fourth is Nova's, as it takes the winner's CPUs.
+        self.assertEqual(4, len(fits))
+
     def test_a_widened_search_does_not_try_every_device(self):
         """Three of seven devices can be picked in 210 ways."""
         self.flags(max_placement_results=4, group='scheduler')

@@ -16,8 +16,6 @@ from oslo_config import cfg
 from nova_saferaces.db import claim_journal
 from nova_saferaces.scheduler import fastpath
 from nova_saferaces.scheduler import turns
-from nova_saferaces.scheduler.fastpath import purity
-from nova_saferaces.scheduler.fastpath import ranker
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -31,6 +29,35 @@ class SiteFilter(filters.BaseHostFilter):
     def host_passes(self, host_state, spec_obj):
         host_state.free_ram_mb -= 100 * len(host_state.instances)
         return len(host_state.aggregates) != 3
+
+
+class DeclaredFilter(filters.BaseHostFilter):
+    saferaces_depends_on = ('aggregates', 'vcpus_total')
+
+    def host_passes(self, host_state, spec_obj):
+        return len(host_state.aggregates) + host_state.vcpus_total != 7
+
+
+class SiteWeigher(weights.BaseHostWeigher):
+    """Reads the totals so far, and changes what later weighers read."""
+
+    def _weigh_object(self, host_state, weight_properties):
+        host_state.num_io_ops = 0
+        return 0
+
+    def weigh_objects(self, weighed, spec):
+        super().weigh_objects(weighed, spec)
+        return [round(each.weight, 1) for each in weighed]
+
+
+class DeclaredWeigher(weights.BaseHostWeigher):
+    saferaces_depends_on = ('vcpus_used',)
+
+    def weight_multiplier(self, host_state):
+        return len(host_state.aggregates)
+
+    def _weigh_object(self, host_state, weight_properties):
+        return host_state.vcpus_used % 3
 
 
 class Trace:
@@ -50,13 +77,14 @@ class Comparison(synthetic.Cloud):
     STIR_EVERY = 1
     SIZES = random_cloud.SIZES
     METRICS = ['cpu.percent=-0.7']
+    USES_INDEX = True
 
     def configure(self):
-        self.options(candidate_reuse=0)
         self.flags(
             available_filters=[
                 'nova.scheduler.filters.all_filters',
                 f'{__name__}.SiteFilter',
+                f'{__name__}.DeclaredFilter',
             ],
             enabled_filters=self.FILTERS,
             isolated_hosts=['host0'],
@@ -83,10 +111,13 @@ class Comparison(synthetic.Cloud):
         outcomes = collections.Counter()
         for number in range(self.REQUESTS):
             spec, servers = cloud.request(self.SIZES)
+            if self.USES_INDEX:
+                self.refresh_index()
             self.leader = None
             ours = self.leader = self.trace(self.ours, spec, servers)
             with self.luck_of(ours):
                 theirs = self.trace(stock, spec, servers)
+            self.as_if_shortlisted(theirs, ours)
             for part in ('weights', 'hosts', 'selections'):
                 self.assertEqual(
                     getattr(theirs, part),
@@ -97,6 +128,9 @@ class Comparison(synthetic.Cloud):
             if number % self.STIR_EVERY == 0:
                 cloud.stir()
         self.assertGreater(outcomes[True], self.REQUESTS / 3)
+
+    def as_if_shortlisted(self, theirs, ours):
+        pass
 
     def trace(self, manager, spec, servers):
         self.current, self.lists = Trace(), {}
@@ -166,36 +200,44 @@ class InTreePlugins(Comparison):
 
     def test_every_in_tree_plugin_takes_the_shortcuts(self):
         plugins = [*filters.all_filters(), *weights.all_weighers()]
-        unknown = purity.unknown_plugins(plugin() for plugin in plugins)
-        self.assertEqual([], unknown)
+        shortcuts = fastpath.Shortcuts(plugin() for plugin in plugins)
+        self.assertEqual([], shortcuts.sites)
         self.assertIs(fastpath.Ranker, self.ours.host_manager.ranker_class)
 
 
-class WithWeightsFromEarlierRequests(Comparison):
-    """A metric's weight depends on aggregates, and so is never kept."""
+class WithAShortlist(Comparison):
+    """Which there is for one server, and only if no metric is weighed."""
 
     METRICS = []
-    REQUESTS = 16
-    STIR_EVERY = 4
-    SIZES = (1, 1, 1, 1, 5)
+    REQUESTS = 20
+    SIZES = (1,)
+
+    def configure(self):
+        super().configure()
+        self.flags(max_attempts=2, group='scheduler')
+        self.spared = 0
+
+    def as_if_shortlisted(self, theirs, ours):
+        for server, weighed in theirs.weights.items():
+            listed = ours.weights.get(server, {})
+            self.spared += len(weighed) - len(listed)
+            theirs.weights[server] = {n: weighed.get(n) for n in listed}
+            self.assertEqual(max(weighed.values()), max(listed.values()))
 
     def test_default_options(self):
-        borrowed = []
-
-        def note(real, *args):
-            kept = real(*args)
-            borrowed.extend(kept)
-            return kept
-
-        self.wrap(ranker._Copies, 'unchanged_in', note)
         self.compare(seed=7)
-        self.assertGreater(len(borrowed), 10)
+        self.assertGreater(self.spared, 0)
+
+    def test_stacking_among_a_subset_of_best_hosts(self):
+        self.compare(seed=8, ram_weight_multiplier=-3, host_subset_size=2)
 
 
 class OnThePlainPath(Comparison):
+    USES_INDEX = False
+
     def configure(self):
         super().configure()
-        self.options(cache_hosts=False)
+        self.options(cache_hosts=False, candidate_reuse=0)
 
     def test_default_options(self):
         manager = self.ours.host_manager
@@ -205,8 +247,20 @@ class OnThePlainPath(Comparison):
         self.compare(seed=1)
 
 
-class WithASiteFilter(Comparison):
-    FILTERS = [*IN_TREE, 'SiteFilter']
+class WithASitesClasses(Comparison):
+    FILTERS = ['DeclaredFilter', *IN_TREE[:9], 'SiteFilter', *IN_TREE[9:]]
+
+    def configure(self):
+        super().configure()
+        names = ['SiteWeigher', 'DeclaredWeigher']
+        self.flags(
+            weight_classes=[
+                'nova.scheduler.weights.ram.RAMWeigher',
+                *(f'{__name__}.{name}' for name in names),
+                'nova.scheduler.weights.all_weighers',
+            ],
+            group='filter_scheduler',
+        )
 
     def test_default_options(self):
         self.compare(seed=6)

@@ -79,13 +79,11 @@ class Freshness:
     def test_only_a_node_that_changed_is_rebuilt(self):
         self.two_hosts()
         self.update_node('b', vcpus_used=3)
-        self.update_service('a', report_count=7)
 
         states = self.states()
 
         self.assertEqual(['b'], self.built)
         self.assertEqual(3, states['b'].vcpus_used)
-        self.assertEqual(7, states['a'].service['report_count'])
 
     def test_changes_that_share_a_timestamp_are_all_seen(self):
         self.two_hosts()
@@ -223,10 +221,7 @@ class WithRows(Freshness, Cached):
             self.states()
 
         caches = self.ours.host_manager.host_source._cache._cells.values()
-        self.assertEqual(
-            [(0, 0), (1, 1)],
-            sorted((len(c._nodes), len(c._services)) for c in caches),
-        )
+        self.assertEqual([0, 1], sorted(len(c._nodes) for c in caches))
         self.assertEqual([], self.built)
 
     def test_what_a_request_consumes_stays_out_of_the_cache(self):
@@ -265,3 +260,33 @@ class WithDigests(Freshness, Cached):
         self.addCleanup(
             sa.event.remove, sa.engine.Engine, 'engine_connect', lend
         )
+
+    def test_an_idle_hosts_writes_rebuild_nothing_and_read_as_in_nova(self):
+        self.two_hosts()
+        stock = self.stock()
+        for least in (40, 0, 500, None, -3):
+            self.update_node('a', disk_available_least=least)
+            self.update_service(
+                'a',
+                report_count=least or 0,
+                last_seen_up=timeutils.utcnow() if least else None,
+            )
+            theirs = self.states(stock)['a']
+            self.assertEqual(
+                contents(theirs, vars(theirs)),
+                contents(self.states()['a'], vars(theirs)),
+            )
+        self.assertEqual([], self.built)
+
+    def test_they_do_rebuild_a_state_that_a_sites_patch_makes(self):
+        def halve(real, state, compute):
+            real(state, compute)
+            state.free_disk_mb //= 2
+
+        stock = host_state.HostState.__base__
+        real = stock._update_from_compute_node
+        self.patch(stock, real.__name__, lambda *args: halve(real, *args))
+        self.restart_schedulers()
+        self.two_hosts()
+        self.update_node('a', disk_available_least=2)
+        self.assertEqual(1024, self.states()['a'].free_disk_mb)

@@ -2,22 +2,16 @@
 
 import functools
 import json
-import threading
-import time
 
 import fixtures
 from nova import objects
-from nova.scheduler import request_filter
 from nova.virt import hardware
 
 from nova_saferaces import threads
 from nova_saferaces.claims import inflight
-from nova_saferaces.scheduler.fastpath import host_cache
-from nova_saferaces.scheduler.fastpath import reuse
 from nova_saferaces.scheduler.hosts import source
 from nova_saferaces.scheduler.phases import observe
 from tests.functional import base
-from tests.functional import faults
 from tests.functional import interleave
 from tests.functional.scheduler import synthetic
 
@@ -86,59 +80,6 @@ class Sharing(synthetic.Cloud):
         self.flags(ram_weight_multiplier=-1, group='filter_scheduler')
         self.assertEqual(['c', 'b', 'a'], self.offered())
 
-    def skewed_clock(self):
-        """Append to the list to move time on."""
-        real, skew = time.monotonic, []
-        self.useFixture(
-            fixtures.MockPatchObject(
-                time, 'monotonic', lambda: real() + sum(skew)
-            )
-        )
-        return skew
-
-    def hold_searches_until_awaited(self, meanwhile=lambda: None):
-        awaited = threading.Semaphore(0)
-
-        def result(real, search):
-            awaited.release()
-            return real(search)
-
-        def search(send):
-            awaited.acquire()
-            response = send()
-            meanwhile()
-            return response
-
-        self.wrap(reuse.Answer, 'result', result)
-        self.wire.on(faults.is_search, search)
-
-    def test_hosts_read_during_a_slow_search_are_read_again(self):
-        skew = self.skewed_clock()
-
-        def take_long():
-            self.update_service('a', disabled=True)
-            skew.append(3)
-
-        self.hold_searches_until_awaited(take_long)
-
-        self.assertEqual(['b', 'c'], self.offered())
-
-    def test_a_slow_cell_is_waited_for_once(self):
-        skew = self.skewed_clock()
-
-        def slow(real, *args):
-            skew.append(3)
-            return real(*args)
-
-        self.wrap(host_cache.CellCache, 'current', slow)
-        self.hold_searches_until_awaited()
-
-        self.offered()
-        self.assertEqual(1, len(skew))
-        self.add_host('d')  # So that a guess at the hosts would be wrong.
-        self.offered()
-        self.assertEqual(2, len(skew))
-
     def test_an_aggregate_check_from_before_a_request_is_not_shared(self):
         gate = interleave.Gate()
         self.wrap(type(self.ours.host_manager), '_check_view', gate.after)
@@ -191,30 +132,3 @@ class Sharing(synthetic.Cloud):
         self.assertEqual(1, len(sortings))
         hosts = [host for held in self.ledger().values() for host in held]
         self.assertEqual(['a', 'b', 'c'], sorted(hosts))
-
-    def test_presuming_the_owner_trait_changes_no_query(self):
-        for window in (0, 60):
-            self.restart_schedulers(candidate_reuse=window)
-            self.offered()
-        asked = {url for _, url, _ in self.wire.calls if 'candidates' in url}
-        self.assertEqual(1, len(asked))
-
-    def test_a_recent_owner_check_is_reused_but_refuses_nobody(self):
-        if not hasattr(request_filter, '_should_filter_by_owner'):
-            self.skipTest('Nova requires OWNER_NOVA from release 34')
-        self.restart_schedulers(candidate_reuse=60)
-        self.offered()
-        checks = []
-
-        def not_upgraded(real, context):
-            checks.append(context)
-            return False
-
-        self.wrap(request_filter, '_should_filter_by_owner', not_upgraded)
-        for host in 'ab':
-            self._put(host, 'traits', [])
-        self.assertEqual((['c'], []), (self.offered(), checks))
-
-        self._put('c', 'traits', [])
-
-        self.assertEqual(['a', 'b', 'c'], self.offered())

@@ -6,7 +6,12 @@ from lab.bench import plan
 from lab.bench import report
 from lab.bench import results
 
-USED = {'scheduler_cpu_ms': 40, 'sql_statements': 70, 'placement_calls': 4}
+USED = {
+    'scheduler_cpu_ms': 40,
+    'sql_statements': 70,
+    'placement_calls': 4,
+    'idle_share': 0.06,
+}
 
 
 def result(hosts, case, contender, *times, busy=None):
@@ -26,9 +31,9 @@ def judged(*measured):
 
 class Statistics(testtools.TestCase):
     def test_percentiles(self):
-        many = result(14, 'seen', plan.STOCK, *range(200, 0, -1))
+        many = result(14, 'everyday', plan.STOCK, *range(200, 0, -1))
         self.assertEqual((100.5, 198), (many.p50, many.p99))
-        few = result(14, 'seen', plan.STOCK, 5, 90, 7)
+        few = result(14, 'everyday', plan.STOCK, 5, 90, 7)
         self.assertEqual((7, 90), (few.p50, few.p99))
 
     def test_throughput_counts_servers(self):
@@ -39,9 +44,9 @@ class Statistics(testtools.TestCase):
 
 class Verdicts(testtools.TestCase):
     def test_a_gain_is_a_ratio_of_medians(self):
-        stock = result(1000, 'seen', plan.STOCK, 1200)
-        for ours, expected in ((200, (6, True)), (201, (5.97, False))):
-            protected = result(1000, 'seen', plan.PROTECTED, 1, ours, 9000)
+        stock = result(1000, 'everyday', plan.STOCK, 1600)
+        for ours, expected in ((200, (8, True)), (201, (7.96, False))):
+            protected = result(1000, 'everyday', plan.PROTECTED, 1, ours, 9000)
             self.assertEqual([expected], judged(stock, protected))
 
     def test_a_burst_is_judged_by_throughput(self):
@@ -75,17 +80,23 @@ class Verdicts(testtools.TestCase):
 
     def test_the_largest_cloud_has_ceilings(self):
         self.assertEqual(
-            [(2.5, False), (1.5, True)],
+            [(2.5, False), (1.5, True), (1, True)],
             judged(
-                result(1000, 'seen', plan.PROTECTED, 100),
-                result(10000, 'seen', plan.PROTECTED, 250),
+                result(1000, 'everyday', plan.PROTECTED, 100),
+                result(10000, 'everyday', plan.PROTECTED, 250),
                 result(10000, 'huge', plan.PROTECTED, 30000),
                 result(10000, 'huge', plan.FLOOR, 20000),
             ),
         )
 
+    def test_an_idle_cloud_has_a_verdict_and_no_row(self):
+        idle = result(10000, 'idle', plan.PROTECTED, 90000)
+        self.assertEqual(([(6, False)], []), (judged(idle), report.rows(idle)))
+
     def test_what_was_not_measured_is_not_judged(self):
-        self.assertEqual([], judged(result(1000, 'seen', plan.STOCK, 1200)))
+        self.assertEqual(
+            [], judged(result(1000, 'everyday', plan.STOCK, 1200))
+        )
 
     def test_memory_may_grow_only_at_first(self):
         soak = result(10000, 'memory', plan.PROTECTED, 100)
@@ -101,7 +112,7 @@ class Verdicts(testtools.TestCase):
             for case in cases
             for contender in cases[case]
         ]
-        self.assertEqual(16, len(results.verdicts(everything)))
+        self.assertEqual(27, len(results.verdicts(everything)))
 
 
 class Plan(testtools.TestCase):
@@ -113,14 +124,15 @@ class Plan(testtools.TestCase):
 
     def test_tracking_is_turned_off_last(self):
         for cases in plan.ROUNDS.values():
-            self.assertNotIn('untracked', list(cases)[:-1])
+            usual = [c for c in cases if plan.CASES[c].lab == plan.USUAL]
+            self.assertNotIn('untracked', usual[:-1])
 
 
 class Report(testtools.TestCase):
     MEASURED = [
-        result(1000, 'new', plan.STOCK, 1200),
-        result(1000, 'new', plan.PROTECTED, 600),
-        result(1000, 'new', plan.FLOOR, 30),
+        result(1000, 'site', plan.STOCK, 1200),
+        result(1000, 'site', plan.PROTECTED, 600),
+        result(1000, 'site', plan.FLOOR, 30),
     ]
 
     def test_the_floor_has_no_scheduler_to_measure(self):
@@ -139,7 +151,7 @@ class Report(testtools.TestCase):
     def test_a_miss_shows_in_the_table_and_in_json(self):
         verdicts = results.verdicts(self.MEASURED)
         self.assertIn(
-            '| at least 2.5x | 2.00x | **missed** |',
+            '| at least 5x | 2.00x | **missed** |',
             report.verdicts_table(verdicts),
         )
         document = json.loads(report.as_json(self.MEASURED, verdicts))
@@ -149,8 +161,8 @@ class Report(testtools.TestCase):
 
 class TurnsTest(testtools.TestCase):
     def test_usage_is_averaged_over_requests_and_not_over_turns(self):
-        long = result(14, 'seen', plan.STOCK, 10, 20, 30)
-        short = result(14, 'seen', plan.STOCK, 40)
+        long = result(14, 'everyday', plan.STOCK, 10, 20, 30)
+        short = result(14, 'everyday', plan.STOCK, 40)
         short.per_request = {**USED, 'scheduler_cpu_ms': 80}
 
         whole = results.joined([long, short])

@@ -1,0 +1,116 @@
+"""Keeps a worker's index of providers current.
+
+One worker of a scheduler reads placement, for as long as it lives, and hands
+the index to the others through a temporary file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import marshal
+import math
+import os
+import struct
+import tempfile
+import time
+from typing import Callable, ContextManager, Optional
+import weakref
+import zlib
+
+from nova import context as nova_context
+from oslo_log import log as logging
+
+from nova_saferaces import error_messages
+from nova_saferaces import threads
+from nova_saferaces.cloud import cells
+from nova_saferaces.db import outages
+from nova_saferaces.scheduler.aggregates import View
+from nova_saferaces.scheduler.fastpath import providers
+
+LOG = logging.getLogger(__name__)
+
+# Seconds between readings: more on a large cloud, so that they take the same
+# small share of placement's time.
+_SHORTEST_PAUSE = 5
+_PAUSE_A_TREE = 0.003
+# When the index was read, and its length and checksum.
+_HEADER = struct.Struct('dQI')
+
+#: The host manager's `current_view`.
+ViewSource = Callable[[float], ContextManager[Optional[View]]]
+
+
+class Keeper:
+    """Make it before the workers fork."""
+
+    def __init__(self, view: ViewSource, max_age: float) -> None:
+        self._view, self._max_age = view, max_age
+        self._index: providers.Index | None = None
+        self._reader = providers.Reader()
+        self._thread = threads.OneAtATime('provider index')
+        self._due = -math.inf
+        self._file = None
+        with contextlib.suppress(
+            OSError
+        ):  # Each worker then reads for itself.
+            self._file = tempfile.TemporaryFile()
+            weakref.finalize(self, self._file.close)
+
+    def start(self) -> None:
+        self._thread.start(self._keep)
+
+    def current(self, view: View) -> providers.Index | None:
+        """None if it is too old, or older than Nova's aggregates."""
+        self._load()
+        index = self._index
+        if not index or time.monotonic() - index.read_at > self._max_age:
+            return None
+        return index if index.view_digest == view.digest else None
+
+    def refresh(self) -> None:
+        context = nova_context.get_admin_context()
+        with outages.not_waiting(), cells.in_background():
+            with self._view(time.monotonic()) as view:
+                assert view
+                self._index = index = self._reader.read(context, view)
+        if self._file:
+            body = marshal.dumps(tuple(index))
+            header = _HEADER.pack(index.read_at, len(body), zlib.crc32(body))
+            os.pwrite(self._file.fileno(), header + body, 0)
+
+    def _keep(self) -> None:
+        while True:
+            trees = len(self._index.trees) if self._index else 0
+            pause = max(_SHORTEST_PAUSE, trees * _PAUSE_A_TREE)
+            try:
+                if time.monotonic() >= self._due and self._is_the_reader():
+                    self._due = time.monotonic() + min(
+                        pause, self._max_age / 2
+                    )
+                    self.refresh()
+                self._load()  # Or the next request would.
+            except Exception as error:
+                cause = error_messages.describe(error)
+                LOG.warning('Cannot refresh the provider index: %s', cause)
+            time.sleep(1)
+
+    def _is_the_reader(self) -> bool:
+        try:
+            if self._file:  # The kernel frees the lock of a worker that dies.
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, (BlockingIOError, PermissionError))
+        return True
+
+    def _load(self) -> None:
+        if not self._file:
+            return
+        header = os.pread(self._file.fileno(), _HEADER.size, 0)
+        if len(header) < _HEADER.size:
+            return
+        read_at, length, checksum = _HEADER.unpack(header)
+        if not self._index or read_at > self._index.read_at:
+            body = os.pread(self._file.fileno(), length, _HEADER.size)
+            if zlib.crc32(body) == checksum:  # Or it is being written.
+                self._index = providers.Index(*marshal.loads(body))

@@ -1,0 +1,83 @@
+"""Weighs first, so that costly filters are asked about only a few hosts.
+
+Weights are scaled over the hosts that pass. So the shortlist has, beside the
+best hosts that pass, one with each weigher's lowest and highest raw weight.
+Nova then gives them the weights that they would have among all that pass.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+import functools
+import random
+
+from nova import objects
+from nova.scheduler.weights import BaseHostWeigher
+from oslo_config import cfg
+
+from nova_saferaces.scheduler.candidates import offers
+from nova_saferaces.scheduler.fastpath import weighing
+from nova_saferaces.scheduler.fastpath.host_state import HostState
+
+CONF = cfg.CONF
+
+
+class Shortlist:
+    def __init__(
+        self,
+        handler: weighing.WeightHandler,
+        weighers: Sequence[BaseHostWeigher],
+        room: offers.Room,
+    ) -> None:
+        self._handler, self._weighers, self._room = handler, weighers, room
+
+    def __call__(
+        self,
+        hosts: list[HostState],
+        judge: Callable[[HostState], bool],
+        spec: objects.RequestSpec,
+    ) -> list[HostState]:
+        """Some of the hosts that `judge` passes, in their order."""
+        passes, kept = functools.lru_cache(None)(judge), set()
+        rows = list(range(len(hosts)))
+        if CONF.filter_scheduler.shuffle_best_same_weighed_hosts:
+            random.shuffle(rows)
+        if not any(map(passes, hosts)):
+            return []
+
+        def bound(raw: Sequence[float], is_high: bool) -> float:
+            ordered = sorted(rows, key=raw.__getitem__, reverse=is_high)
+            row = next(row for row in ordered if passes(hosts[row]))
+            kept.add(hosts[row])
+            return raw[row]
+
+        totals = [0.0] * len(hosts)
+        for column in self._handler.columns(self._weighers, hosts, spec):
+            low, high = column.weigher.minval, column.weigher.maxval
+            if any(column.multipliers):
+                low = bound(column.raw, False) if low is None else low
+                high = bound(column.raw, True) if high is None else high
+                totals = column.add_to(totals, low, high)
+        rows.sort(key=totals.__getitem__, reverse=True)
+        kept.update(self._best(map(hosts.__getitem__, rows), passes))
+        return [host for host in hosts if host in kept]
+
+    def _best(
+        self, ranked: Iterable[HostState], passes: Callable[[HostState], bool]
+    ) -> list[HostState]:
+        """All that could be chosen, and enough alternates in their cells."""
+        best: list[HostState] = []
+        with_room: collections.Counter[str] = collections.Counter()
+        cells = set()
+        subset = CONF.filter_scheduler.host_subset_size
+        enough = CONF.scheduler.max_attempts
+        for host in ranked:
+            cell, may_win = host.cell_uuid, len(best) < subset or not with_room
+            is_alternate = cell in cells and with_room[cell] < enough
+            if (may_win or is_alternate) and passes(host):
+                best.append(host)
+                cells.add(cell)
+                if self._room.first_fit(host.allocation_candidates):
+                    with_room[cell] += 1
+        return best
