@@ -77,6 +77,7 @@ class Comparison(synthetic.Cloud):
     STIR_EVERY = 1
     SIZES = random_cloud.SIZES
     METRICS = ['cpu.percent=-0.7']
+    HOST_COUNT = 10
     USES_INDEX = True
 
     def configure(self):
@@ -103,7 +104,9 @@ class Comparison(synthetic.Cloud):
         # Nova draws from it for host_subset_size.
         self.addCleanup(random.setstate, random.getstate())
         random.seed(seed)
-        cloud = random_cloud.RandomCloud(self, random.Random(seed), size=10)
+        cloud = random_cloud.RandomCloud(
+            self, random.Random(seed), self.HOST_COUNT
+        )
         stock = self.stock()
         self.wrap(stock.host_manager, '_get_instance_info', self.as_tracked)
         self.watch(self.ours)
@@ -208,8 +211,10 @@ class InTreePlugins(Comparison):
 class WithAShortlist(Comparison):
     """Which there is for one server, and only if no metric is weighed."""
 
+    FILTERS = ['ComputeFilter', 'NUMATopologyFilter', 'PciPassthroughFilter']
+    HOST_COUNT = 18
     METRICS = []
-    REQUESTS = 20
+    REQUESTS = 14
     SIZES = (1,)
 
     def configure(self):

@@ -279,13 +279,13 @@ class WithDigests(Freshness, Cached):
         self.assertEqual([], self.built)
 
     def test_they_do_rebuild_a_state_that_a_sites_patch_makes(self):
-        def halve(real, state, compute):
+        def halve(state, compute):
             real(state, compute)
             state.free_disk_mb //= 2
 
         stock = host_state.HostState.__base__
         real = stock._update_from_compute_node
-        self.patch(stock, real.__name__, lambda *args: halve(real, *args))
+        self.patch(stock, real.__name__, halve)
         self.restart_schedulers()
         self.two_hosts()
         self.update_node('a', disk_available_least=2)
