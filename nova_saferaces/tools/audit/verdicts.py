@@ -25,6 +25,7 @@ _CLAIMING_TASKS = (
     'rebuild',
     'resize',
     'shelving',
+    'soft-deleting',
     'unshelving',
 )
 

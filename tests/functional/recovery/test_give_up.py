@@ -40,6 +40,18 @@ class GiveUp(base.Recovering):
         self.until_event(server, 'evacuate', 'compute_rebuild_instance')
         return server
 
+    def test_a_soft_delete_that_a_host_has_begun_is_reported(self):
+        self.flags(reclaim_instance_interval=3600)
+        server, gate = self.boot_on('host0'), interleave.Gate()
+        self.addCleanup(gate.open)
+        self.wrap(self.computes['host0'].driver, 'soft_delete', gate.before)
+        self.api.delete_server(server['id'])
+        gate.wait_until_reached()
+        self.wait()
+        self.assertEqual(
+            [('stuck-operation', server['id'])], list(self.audit())
+        )
+
     def test_an_evacuation_that_has_spawned_leaves_one_guest(self):
         tracker = self.computes['host1'].manager.rt
         server = self.evacuate_up_to(tracker, 'finish_evacuation')
