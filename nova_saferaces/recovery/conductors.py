@@ -46,6 +46,8 @@ class Answer(NamedTuple):
     doubt: str | None = None
     #: A conductor that is down, but may only be paused.
     absent: str | None = None
+    #: Whether no conductor is registered in the cell.
+    is_empty: bool = False
 
 
 class RollCall:
@@ -59,9 +61,11 @@ class RollCall:
         """From the cell's own conductors, and from those above all cells."""
         mappings = self._cells.mappings
         own = [u for u, c in mappings.items() if cells.is_own_database(c)]
-        answers = [
-            self._of(each) for each in sorted({cells.CELL0, cell, *own})
-        ]
+        above = {cells.CELL0, *own}
+        if all(self._of(each).is_empty for each in above):
+            # A cell's conductors do that work too, and we cannot tell whose.
+            above = set(mappings)
+        answers = [self._of(each) for each in sorted({cell, *above})]
         return Answer(
             {u: host for a in answers for u, host in a.working_on.items()},
             next((a.doubt for a in answers if a.doubt), None),
@@ -108,7 +112,7 @@ class RollCall:
         # Last, through the queue that they all share.
         if not _introduction(ping(context, 'conductor')):
             return Answer({}, 'a conductor is stock, or does not answer')
-        return Answer(working_on, absent=absent)
+        return Answer(working_on, absent=absent, is_empty=not rows)
 
 
 def is_up(service: sa.Row) -> bool:

@@ -27,15 +27,33 @@ _IS_LIVE = INSTANCES.c.deleted == 0
 _IS_BUSY = sa.or_(
     INSTANCES.c.vm_state == 'building', INSTANCES.c.task_state.is_not(None)
 )
-_BUILDING = sa.union(
-    sa.select(EVENTS.c.host)
+_OPEN = (
+    sa.select(
+        EVENTS.c.host,
+        sa.func.max(EVENTS.c.id).label('id'),
+        sa.func.max(EVENTS.c.start_time).label('start_time'),
+    )
     .select_from(INSTANCES.join(ACTIONS).join(EVENTS))
     .where(
         _IS_LIVE,
         _IS_BUSY,
         INSTANCES.c.launched_at.is_(None),
         EVENTS.c.result.is_(None),
-    ),
+    )
+    .group_by(EVENTS.c.host)
+    .subquery()
+)
+# A build that began after all the open ones, and has ended, has left a slot
+# free. Without this, one dead build would hold its host's others for ever.
+_HAS_A_SLOT = sa.exists().where(
+    EVENTS.c.id > _OPEN.c.id,
+    EVENTS.c.start_time > _OPEN.c.start_time,
+    EVENTS.c.host == _OPEN.c.host,
+    EVENTS.c.event == 'compute__do_build_and_run_instance',
+    EVENTS.c.result.is_not(None),
+)
+_BUILDING = sa.union(
+    sa.select(_OPEN.c.host).where(~_HAS_A_SLOT),
     # Under native threads, snapshots take the same slots as builds.
     sa.select(INSTANCES.c.host).where(
         _IS_LIVE, INSTANCES.c.task_state.startswith('image')

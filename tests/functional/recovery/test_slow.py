@@ -67,6 +67,31 @@ class Slow(base.Recovering):
         download.open()
         self.assert_unharmed(first, second)
 
+    def test_a_long_download_holds_no_lost_build_once_a_slot_is_seen_free(
+        self,
+    ):
+        self.flags(max_concurrent_builds=2)
+        self.computes['host0'] = self.restart_compute_service(
+            self.computes['host0']
+        )
+        download = interleave.Gate()
+        self.wrap(self.computes['host0'].driver, 'spawn', download.before)
+        slow = self.start_boot(availability_zone='nova:host0')
+        download.wait_until_reached()
+        held = self.hold_message(base.TO_HOST, 'build_and_run_instance')
+        lost = self.start_boot(availability_zone='nova:host0')
+        self.until(lambda: held)
+        self.wait()
+        self.assertEqual('BUILD', self.state(lost)[0])
+
+        later = self.start_boot(availability_zone='nova:host0')
+        self.until_event(later, 'create', 'compute__do_build_and_run_instance')
+        self.wait()
+
+        self.assertEqual('ERROR', self.state(lost)[0])
+        download.open()
+        self.assert_unharmed(slow, later)
+
     @as_on_stock
     def test_a_long_live_migration_and_the_one_that_waits_behind_it(self):
         servers = self.boot_on('host0'), self.boot_on('host0')
@@ -101,6 +126,7 @@ class Slow(base.Recovering):
 
     @as_on_stock
     def test_a_slow_conductor_of_a_boot(self):
+        """It is registered in a cell, which the server is not yet in."""
         slow = interleave.Gate()
         self.wrap(self.tasks, '_schedule_instances', slow.after)
         server = self.start_boot()
