@@ -47,13 +47,15 @@ class OneAtATime:
     def __init__(self, name: str) -> None:
         self._name = name
         self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
 
     def start(self, work: Callable[[], None]) -> None:
-        if not self._thread or not self._thread.is_alive():
-            self._thread = threading.Thread(
-                target=work, name=self._name, daemon=True
-            )
-            self._thread.start()
+        with self._starting:
+            if not self._thread or not self._thread.is_alive():
+                self._thread = threading.Thread(
+                    target=work, name=self._name, daemon=True
+                )
+                self._thread.start()
 
 
 class Current(Generic[T]):

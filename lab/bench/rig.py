@@ -271,13 +271,8 @@ class Rig:
         return [selections[0].service_host for selections in answer]
 
     def _write_only(self, request: Request) -> list[str]:
-        """Claim hosts in rotation, with one call."""
-        flavor = request.spec.flavor
-        resources = {
-            'VCPU': flavor.vcpus,
-            'MEMORY_MB': flavor.memory_mb,
-            'DISK_GB': flavor.root_gb,
-        }
+        """Claim hosts in rotation, with one call and amounts that fit."""
+        resources = {'VCPU': 1, 'MEMORY_MB': _USUAL_MB, 'DISK_GB': 1}
         everyone = self.fleet.hosts
         hosts = [
             everyone[next(self._floor_turn) % len(everyone)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 import dataclasses
 import time
 
@@ -66,6 +66,6 @@ class Search:
     #: Whether the answer is predicted, and so may lack a host that now fits.
     may_overlook: bool = False
     #: Whether placement has offered these since the request began.
-    still_offers: Callable[[Iterable[offers.AllocationRequest]], bool] = (
+    still_offers: Callable[[list[offers.AllocationRequest]], bool] = (
         dataclasses.field(default_factory=lambda: lambda chosen: True)
     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 import math
 import random
 import time
+from typing import Any
 
 from nova import objects
 from nova.context import RequestContext
@@ -14,6 +14,7 @@ from nova.scheduler.utils import ResourceRequest
 from oslo_config import cfg
 
 from nova_saferaces import conf
+from nova_saferaces import errors
 from nova_saferaces import threads
 from nova_saferaces.claims.inflight import InFlight
 from nova_saferaces.scheduler.aggregates import View
@@ -130,33 +131,51 @@ class _Predictor:
         start %= len(now.trees) or 1
         self._trees = now.trees[start:] + now.trees[:start]
         self._recheck = recheck.Recheck()
+        self._predictions = threads.SingleFlight[offers.Candidates]()
 
     def search(
         self, scheduling: Scheduling, queries: list[ResourceRequest]
     ) -> source.Search | None:
         """None if placement must be asked."""
-        models = [prediction.Query(each.to_querystring()) for each in queries]
+        texts = tuple(each.to_querystring() for each in queries)
+        models = list(map(prediction.Query, texts))
         if not all(each.is_modelled(self.index) for each in models):
             return None
         self.next += _STRIDE
-        answers = [each.answer(self._trees) for each in models]
-        found = offers.Candidates(queries, answers, self.index.accounted)
-        if not found.summaries:
-            return None
-        names = {
-            'traits': {name for each in models for name in each.traits},
-            'aggregates': {
-                uuid for each in models for uuid in each.aggregates
-            },
-        }
+        # A second query is for hosts that offer their pinned CPUs as VCPU. It
+        # must not get those whose PCPU has been freed since the reading.
+        without_pcpu = (
+            (root, tree)
+            for root, tree in self._trees
+            if not any('PCPU' in each['resources'] for each in tree.values())
+        )
 
-        def still_offers(chosen: Iterable[offers.AllocationRequest]) -> bool:
-            context, began = scheduling.request.context, scheduling.began
-            return self._recheck.confirms(
-                context, chosen, found.summaries, names, began
-            )
+        def predict() -> offers.Candidates:
+            trees = self._trees, without_pcpu
+            answers = list(map(prediction.Query.answer, models, trees))
+            return offers.Candidates(queries, answers, self.index.accounted)
 
-        return source.Search(None, 0, lambda: found, True, still_offers)
+        def still_offers(chosen: list[offers.AllocationRequest]) -> bool:
+            known: Any = found.summaries
+            used = {uuid for each in chosen for uuid in each['allocations']}
+            used.update([known[uuid]['root_provider_uuid'] for uuid in used])
+            recent = search.in_flight.recent if search.in_flight else ()
+            journal = (e for e in recent if e.id not in found.accounted)
+            try:
+                now = self._recheck.since(
+                    scheduling.began,
+                    scheduling.request.context,
+                    {uuid: known[uuid] for uuid in used},
+                    models[0].has_aggregates,
+                    {uuid for e in journal for uuid in e.facts.claim},
+                )
+            except errors.ConcurrentChange:
+                return False
+            return all(any(q.has(c, now) for q in models) for c in chosen)
+
+        found = self._predictions.share(predict, -math.inf, texts)
+        search = source.Search(None, 0, lambda: found, True, still_offers)
+        return search if found.summaries else None
 
 
 class _JournalRead:

@@ -32,7 +32,7 @@ LOG = logging.getLogger(__name__)
 
 # Seconds between readings: more on a large cloud, so that they take the same
 # small share of placement's time.
-_SHORTEST_PAUSE = 5
+_SHORTEST_PAUSE = 10
 _PAUSE_A_TREE = 0.003
 # When the index was read, and its length and checksum.
 _HEADER = struct.Struct('dQI')
@@ -49,7 +49,6 @@ class Keeper:
         self._index: providers.Index | None = None
         self._reader = providers.Reader()
         self._thread = threads.OneAtATime('provider index')
-        self._due = -math.inf
         self._file = None
         with contextlib.suppress(
             OSError
@@ -68,7 +67,7 @@ class Keeper:
             return None
         return index if index.view_digest == view.digest else None
 
-    def refresh(self) -> None:
+    def refresh(self) -> providers.Index:
         context = nova_context.get_admin_context()
         with outages.not_waiting(), cells.in_background():
             with self._view(time.monotonic()) as view:
@@ -78,21 +77,24 @@ class Keeper:
             body = marshal.dumps(tuple(index))
             header = _HEADER.pack(index.read_at, len(body), zlib.crc32(body))
             os.pwrite(self._file.fileno(), header + body, 0)
+        return index
 
     def _keep(self) -> None:
+        due = -math.inf
         while True:
-            trees = len(self._index.trees) if self._index else 0
-            pause = max(_SHORTEST_PAUSE, trees * _PAUSE_A_TREE)
+            began = time.monotonic()
             try:
-                if time.monotonic() >= self._due and self._is_the_reader():
-                    self._due = time.monotonic() + min(
-                        pause, self._max_age / 2
-                    )
-                    self.refresh()
+                if began >= due and self._is_the_reader():
+                    pause = len(self.refresh().trees) * _PAUSE_A_TREE
+                    pause = min(max(pause, _SHORTEST_PAUSE), self._max_age / 2)
+                    due = time.monotonic() + pause
                 self._load()  # Or the next request would.
             except Exception as error:
                 cause = error_messages.describe(error)
                 LOG.warning('Cannot refresh the provider index: %s', cause)
+                # A placement that is slow must not be kept busy.
+                took = time.monotonic() - began
+                due = began + took + min(_SHORTEST_PAUSE + 4 * took, 600)
             time.sleep(1)
 
     def _is_the_reader(self) -> bool:

@@ -50,7 +50,8 @@ class _Group:
             and self.not_member_of.isdisjoint(own)
             and self.not_member_of.isdisjoint(roots)
             and (
-                all(not each.isdisjoint(roots) for each in self.member_of)
+                not self.member_of
+                or all(not each.isdisjoint(roots) for each in self.member_of)
                 or all(not each.isdisjoint(own) for each in self.member_of)
             )
         )
@@ -108,12 +109,11 @@ class Query:
                 self._limit = int(value)
             elif key != 'group_policy':  # That is about two numbered groups.
                 self._is_understood = False
-        #: The traits and the aggregates that the answer depends on.
-        self.traits: set[str] = set()
-        self.aggregates: set[str] = set()
+        self._names: set[str] = set()
         for each in (self._root, *self._groups.values()):
-            self.traits.update(each.required, each.forbidden)
-            self.aggregates.update(each.not_member_of, *each.member_of)
+            self._names.update(each.required, each.forbidden)
+            self._names.update(each.not_member_of, *each.member_of)
+        self.has_aggregates = 'member_of' in text
 
     def is_modelled(self, index: providers.Index) -> bool:
         """Not if groups compete for a provider, or a class is shared."""
@@ -125,21 +125,30 @@ class Query:
             and all(each.resources for each in self._groups.values())
             and len(classes) == len(set(classes))
             and index.shared_classes.isdisjoint(classes)
-            and index.names >= self.traits | self.aggregates
+            and index.names >= self._names
         )
 
     def answer(self, trees: Iterable[tuple[str, Tree]]) -> offers.Answer:
+        """Each tree gives one candidate before any gives a second."""
         requests: list[offers.AllocationRequest] = []
         summaries: dict[str, offers.ProviderSummary] = {}
-        for root, tree in trees:
-            before = len(requests)
-            for request in self._requests(tree, tree[root]):
-                requests.append(request)
-                if len(requests) == self._limit:
-                    return requests, {**summaries, **tree}, providers.VERSION
-            if len(requests) > before:
-                summaries.update(tree)
+        left: Iterable = ((t, self._requests(t, t[root])) for root, t in trees)
+        while left:
+            this_round, left = left, []
+            for tree, rest in this_round:
+                if request := next(rest, None):
+                    requests.append(request)
+                    summaries.update(tree)
+                    left.append((tree, rest))
+                    if len(requests) == self._limit:
+                        return requests, summaries, providers.VERSION
         return requests, summaries, providers.VERSION
+
+    def has(self, request: offers.AllocationRequest, known: Tree) -> bool:
+        """Whether it is a candidate. `known` has its providers and root."""
+        tree = {uuid: known[uuid] for uuid in request['allocations']}
+        root = known[next(iter(tree.values()))['root_provider_uuid']]
+        return request in self._requests(tree, root)
 
     def _requests(
         self, tree: Tree, root: Provider

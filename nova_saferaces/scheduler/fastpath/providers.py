@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+import contextlib
 import math
 import time
-from typing import Dict, NamedTuple
+from typing import Any, Dict, NamedTuple
 
 from nova.context import RequestContext
 from nova.scheduler.client import report
 import sqlalchemy as sa
 
+from nova_saferaces import errors
 from nova_saferaces.claims.inflight import InFlight
 from nova_saferaces.cloud import cells
 from nova_saferaces.cloud import placement
@@ -25,9 +27,10 @@ _USAGE = sa.select(
 ).where(_NODE.deleted == 0)
 _NEARLY_ALL = '/allocation_candidates?resources=MEMORY_MB:1'
 # That query takes as long as one small call for so many providers.
-_PROVIDERS_A_CALL = 12
-# Seconds, for each provider, between readings that trust no sign of change.
-_THOROUGH_AFTER = 0.12
+_PROVIDERS_A_CALL = 20
+# Seconds between the readings that trust no sign of change. Within these,
+# they take a hundredth of the time.
+_THOROUGH_AFTER = (60, 1800)
 
 
 class Provider(offers.ProviderSummary):
@@ -62,66 +65,60 @@ class Reader:
     def __init__(self) -> None:
         self._providers: Tree = {}
         self._usage: dict[str, tuple] = {}
-        self._lately_changed: set[str] = set()
-        self._thorough_at = -math.inf
+        self._lately_changed: set[str | None] = set()
+        self._thorough_due = -math.inf
 
     def read(self, context: RequestContext, view: View) -> Index:
         found = cells.ask_cells(context, lambda _, c: c.execute(_USAGE).all())
         usage = {row[0]: tuple(row) for rows in found.values() for row in rows}
-        began, accounted = time.monotonic(), InFlight(context).accounted
-        reading = _Reading(context)
-        listed = reading.providers()
+        began, claims = time.monotonic(), InFlight(context)
+        reading = Reading(context, offers.TIMEOUT_FACTOR)
+        listed, old = reading.generations(), self._providers
         known = self._providers = {
-            uuid: each
-            for uuid, each in self._providers.items()
-            if listed.get(uuid) == (each['generation'], _root(each))
+            u: p for u, p in old.items() if listed.get(u) == p['generation']
         }
-        # Freeing room raises no generation, but shows in the node's usage.
-        # That may come first, so such a tree is counted in two readings.
-        changed = {u for u, row in usage.items() if self._usage.get(u) != row}
-        changed.update(listed[uuid][1] for uuid in listed.keys() - known)
+        # Freeing room raises no generation. It follows a claim or a change in
+        # the node's usage, so those trees are counted in two readings.
+        changed = {entry.facts.node_uuid for entry in claims.recent}
+        changed.update(listed.keys() - known)
+        changed.update(u for u in usage if self._usage.get(u) != usage[u])
         recount = changed | self._lately_changed
         aggregates = [each.uuid for each in view.by_id.values()]
-        count = len(listed)
-        is_thorough = began - self._thorough_at > count * _THOROUGH_AFTER
-        calls = len(recount) + 2 * (count - len(known))
-        if is_thorough or calls > count / _PROVIDERS_A_CALL + len(aggregates):
+        is_thorough = began >= self._thorough_due
+        calls = len(recount) + 3 * (len(listed) - len(known))
+        in_bulk = len(listed) / _PROVIDERS_A_CALL + len(aggregates)
+        if is_thorough or calls > in_bulk:
             reading.in_bulk(listed, aggregates)
-        for uuid, (generation, root) in listed.items():
-            if reading.has_bulk(uuid) or is_thorough or root in recount:
-                try:
-                    old = known.get(uuid)
-                    known[uuid] = reading.provider(uuid, generation, root, old)
-                except _Deleted:
-                    known.pop(uuid, None)
+        for uuid, generation in listed.items():
+            last = known.get(uuid)
+            root = last and last['root_provider_uuid']
+            if is_thorough or uuid in recount or root in recount:
+                with contextlib.suppress(errors.ConcurrentChange):
+                    known[uuid] = reading.provider(uuid, generation, last)
         names = frozenset([*reading.get('/traits')['traits'], *aggregates])
+        if is_thorough and self._usage:  # The first takes far longer.
+            least, most = _THOROUGH_AFTER
+            pause = 100 * (time.monotonic() - began)
+            self._thorough_due = began + min(max(least, pause), most)
         self._usage, self._lately_changed = usage, changed
-        if is_thorough:
-            self._thorough_at = began
         trees: dict[str, Tree] = {}
-        shared: set[str] = set()
+        shared: frozenset[str] = frozenset()
         for uuid, each in known.items():
-            trees.setdefault(_root(each), {})[uuid] = each
+            trees.setdefault(each['root_provider_uuid'], {})[uuid] = each
             if 'MISC_SHARES_VIA_AGGREGATE' in each['traits']:
-                shared.update(each['resources'])
+                shared = shared.union(each['resources'])
         whole = sorted(pair for pair in trees.items() if pair[0] in pair[1])
         return Index(
-            began, accounted, view.digest, names, frozenset(shared), whole
+            began, claims.accounted, view.digest, names, shared, whole
         )
 
 
-def _root(provider: Provider) -> str:
-    return provider['root_provider_uuid']
+class Reading:
+    """Raises ConcurrentChange for a provider that has been deleted."""
 
-
-class _Deleted(Exception):
-    """The provider has gone since it was listed."""
-
-
-class _Reading:
-    def __init__(self, context: RequestContext) -> None:
+    def __init__(self, context: RequestContext, patience: float = 1) -> None:
         self._context = context
-        self._client = placement.Client(offers.TIMEOUT_FACTOR)
+        self._client = placement.Client(patience)
         self._summaries: dict[str, offers.ProviderSummary] = {}
         self._aggregates: dict[str, list[str]] = {}
         # Most providers have the same names, and can share them.
@@ -130,64 +127,56 @@ class _Reading:
     def get(self, url: str, version: str = VERSION) -> placement.Json:
         return self._client.read(self._context, url, version)
 
-    def providers(self, query: str = '') -> dict[str, tuple[int, str]]:
-        """Each one's generation and root."""
-        body = self.get(f'/resource_providers{query}', '1.14')
-        return {
-            each['uuid']: (each['generation'], each['root_provider_uuid'])
-            for each in body['resource_providers']
-        }
+    def generations(self, query: str = '') -> dict[str, int]:
+        body = self.get(f'/resource_providers{query}', '1.3')  # The cheapest.
+        return {p['uuid']: p['generation'] for p in body['resource_providers']}
 
     def in_bulk(self, uuids: Collection[str], aggregates: list[str]) -> None:
         self._summaries = self.get(_NEARLY_ALL)['provider_summaries']
         self._aggregates = {uuid: [] for uuid in uuids}
         for aggregate in aggregates:
-            for uuid in self.providers(f'?member_of={aggregate}'):
+            for uuid in self.generations(f'?member_of={aggregate}'):
                 self._aggregates.get(uuid, []).append(aggregate)
 
-    def has_bulk(self, uuid: str) -> bool:
-        return uuid in self._summaries
+    def about(self, uuid: str, path: str = '') -> placement.Json:
+        url = f'/resource_providers/{uuid}{path}'
+        if body := self._client.read_or_none(self._context, url, VERSION):
+            return body
+        raise errors.ConcurrentChange()
 
     def provider(
-        self, uuid: str, generation: int, root: str, old: Provider | None
+        self, uuid: str, generation: int, last: Mapping[str, Any] | None
     ) -> Provider:
-        """`old` is of the same generation."""
+        """`last` has what is known to be unchanged in that generation."""
+        new: dict[str, Any] = {**(last or {}), 'generation': generation}
         if summary := self._summaries.get(uuid):
+            if last and _capacities(last) != _capacities(summary):
+                del new['resources']  # It was deleted and made anew.
+            new['traits'] = summary['traits']
+            new['root_provider_uuid'] = summary['root_provider_uuid']
             used = {n: r['used'] for n, r in summary['resources'].items()}
-            traits = summary['traits']
         else:
-            used = self._part(uuid, 'usages')
-            traits = old['traits'] if old else self._part(uuid, 'traits')
-        aggregates: Collection[str] | None = self._aggregates.get(uuid)
-        if aggregates is None:
-            aggregates = (
-                old['aggregates'] if old else self._part(uuid, 'aggregates')
-            )
-        resources = old['resources'] if old else self._inventories(uuid)
-        return {
-            'resources': {
-                name: {**each, 'used': used.get(name, 0)}
-                for name, each in resources.items()
-            },
-            'traits': self._shared(traits),
-            'aggregates': self._shared(aggregates),
-            'root_provider_uuid': root,
-            'generation': generation,
+            used = self.about(uuid, '/usages')['usages']
+        if uuid in self._aggregates:
+            new['aggregates'] = self._aggregates[uuid]
+        for topic in ('traits', 'aggregates'):
+            if topic not in new:
+                new[topic] = self.about(uuid, f'/{topic}')[topic]
+            names = frozenset(new[topic])
+            new[topic] = self._sets.setdefault(names, names)
+        if 'root_provider_uuid' not in new:
+            new['root_provider_uuid'] = self.about(uuid)['root_provider_uuid']
+        if 'resources' not in new:
+            new['resources'] = self.about(uuid, '/inventories')['inventories']
+            for each in new['resources'].values():
+                usable = each.pop('total') - each.pop('reserved')
+                each['capacity'] = int(usable * each.pop('allocation_ratio'))
+        new['resources'] = {
+            name: {**each, 'used': used.get(name, 0)}
+            for name, each in new['resources'].items()
         }
+        return new  # type: ignore[return-value]
 
-    def _inventories(self, uuid: str) -> dict[str, dict[str, int]]:
-        found = self._part(uuid, 'inventories')
-        for each in found.values():
-            usable = each.pop('total') - each.pop('reserved')
-            each['capacity'] = int(usable * each.pop('allocation_ratio'))
-        return found
 
-    def _part(self, uuid: str, topic: str) -> placement.Json:
-        url = f'/resource_providers/{uuid}/{topic}'
-        if body := self._client.read_or_none(self._context, url, VERSION):
-            return body[topic]
-        raise _Deleted()
-
-    def _shared(self, names: Collection[str]) -> frozenset[str]:
-        ours = frozenset(names)
-        return self._sets.setdefault(ours, ours)
+def _capacities(provider: Mapping[str, Any]) -> dict[str, int]:
+    return {n: each['capacity'] for n, each in provider['resources'].items()}

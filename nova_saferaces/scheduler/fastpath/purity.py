@@ -2,7 +2,8 @@
 
 Those that `compat.table` assumes pure look only at the request and one host,
 and change at most that host's limits and the list of its candidates. A site's
-class may declare as much. Any other is asked about every host, every time.
+class may declare what it looks at, if it changes nothing. Any other is asked
+about every host, every time.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ class Shortcuts:
 
 def _declared(cls: type) -> Sequence[str]:
     names = vars(cls)[DECLARATION]
-    known = [*vars(host_manager.HostState('', '', None)), 'service']
+    known = [*vars(host_manager.HostState('', '', None)), 'service', 'stats']
     if not isinstance(names, (tuple, list)) or any(
         name not in known for name in names
     ):

@@ -1,86 +1,92 @@
-"""Has placement confirm the traits and aggregates of predicted candidates.
+"""Has placement confirm the providers of predicted candidates.
 
-Their room is left to the claim. These reads cost far less than an `in_tree`
-query, and do not grow with the cloud.
+A change of traits or inventory raises a provider's generation. Reading that
+costs far less than an `in_tree` query, on a cloud of any size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Set
 from concurrent import futures
 import functools
 import math
+import threading
 import time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from nova.context import RequestContext
 
 from nova_saferaces import errors
 from nova_saferaces import threads
-from nova_saferaces.cloud import placement
-from nova_saferaces.scheduler.candidates.offers import AllocationRequest
 from nova_saferaces.scheduler.fastpath import providers
-
-_READS_AT_ONCE = 3
+from nova_saferaces.scheduler.fastpath.providers import Provider
 
 T = TypeVar('T')
 
 
 class Recheck:
-    """Requests that arrive together share its reads."""
+    """For one index. Requests that arrive together share its reads."""
 
     def __init__(self) -> None:
-        # By provider and topic: when it was asked, and the names if it exists.
-        self._read: dict[tuple[str, str], tuple[float, set[str] | None]] = {}
+        self._read: dict[tuple[str, bool], tuple[float, Provider]] = {}
+        self._locks: dict[str, threading.Lock] = {}
 
-    def confirms(
+    def since(
         self,
+        began: float,
         context: RequestContext,
-        chosen: Iterable[AllocationRequest],
-        predicted: Mapping[str, Any],
-        names: Mapping[str, Set[str]],
-        since: float,
-    ) -> bool:
-        """Whether, after `since`, they had just the `predicted` `names`.
+        predicted: providers.Tree,
+        has_aggregates: bool,
+        claimed: Set[str],
+    ) -> providers.Tree:
+        """Those providers as they were after `began`.
 
-        `names` has the 'traits' and the 'aggregates' that matter.
+        Their aggregates are read only if the request `has_aggregates`.
+        Raises ConcurrentChange if one is gone, or is in another tree.
         """
-        uuids = {uuid for each in chosen for uuid in each['allocations']}
-        uuids.update([predicted[uuid]['root_provider_uuid'] for uuid in uuids])
-        wanted = [(u, topic) for u in uuids for topic in names if names[topic]]
-        never = (-math.inf, None)
-        due = [key for key in wanted if self._read.get(key, never)[0] < since]
-        own, *others = (due[n::_READS_AT_ONCE] for n in range(_READS_AT_ONCE))
-        reads = [
-            in_background(context, functools.partial(self._ask, context, part))
-            for part in others
-            if part
-        ]
-        self._ask(context, own)
-        for each in reads:
-            each.result()
-        for uuid, topic in wanted:
-            asked_at, now = self._read[uuid, topic]
-            if asked_at < since or now is None:
-                return False
-            if now.symmetric_difference(predicted[uuid][topic]) & names[topic]:
-                return False
-        return True
 
-    def _ask(
-        self, context: RequestContext, keys: list[tuple[str, str]]
-    ) -> None:
-        for uuid, topic in keys:
-            url, began = (
-                f'/resource_providers/{uuid}/{topic}',
-                time.monotonic(),
-            )
-            body = placement.Client().read_or_none(
-                context, url, providers.VERSION
-            )
-            if began >= self._read.get((uuid, topic), (began,))[0]:
-                names = set(body[topic]) if body else None
-                self._read[uuid, topic] = began, names
+        def read(uuid: str) -> Provider:
+            key = uuid, has_aggregates
+            with self._locks.setdefault(uuid, threading.Lock()):
+                if self._read.get(key, (-math.inf,))[0] < began:
+                    self._read[key] = (
+                        time.monotonic(),
+                        _current(
+                            context, *key, predicted[uuid], uuid in claimed
+                        ),
+                    )
+                return self._read[key][1]
+
+        reads = {
+            uuid: in_background(context, functools.partial(read, uuid))
+            for uuid in predicted
+        }
+        return {uuid: each.result() for uuid, each in reads.items()}
+
+
+def _current(
+    context: RequestContext,
+    uuid: str,
+    has_aggregates: bool,
+    last: Provider,
+    is_claimed: bool,
+) -> Provider:
+    reading, root = providers.Reading(context), last['root_provider_uuid']
+    if uuid != root or not (has_aggregates or is_claimed):
+        body = reading.about(uuid)
+        generation = body['generation']
+        if body['root_provider_uuid'] != root:
+            raise errors.ConcurrentChange()
+    if has_aggregates:  # Before microversion 1.19 they raise no generation.
+        body = reading.about(uuid, '/aggregates')
+        generation = body['resource_provider_generation']
+        last = {**last, 'aggregates': body['aggregates']}
+    if is_claimed:  # That raises it too. Its room is left to the next claim.
+        return {**last, 'traits': reading.about(uuid, '/traits')['traits']}
+    if generation == last['generation']:
+        return last
+    kept = {'aggregates': last['aggregates'], 'root_provider_uuid': root}
+    return reading.provider(uuid, generation, kept)
 
 
 def in_background(

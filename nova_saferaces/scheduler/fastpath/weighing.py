@@ -65,9 +65,10 @@ class WeightHandler(weights.HostWeightHandler):
                 for column in self.columns(list(run), hosts, spec, remembers):
                     totals = _add(totals, column, hosts)
                 continue
-            for weigher in run:  # It may read or change the totals so far.
+            for weigher in run:  # It may read, change or sort its list.
                 so_far = list(map(weights.WeighedHost, hosts, totals))
                 column = self._sites_column(weigher, so_far, spec)
+                hosts = [each.obj for each in so_far]
                 totals = _add([each.weight for each in so_far], column, hosts)
         weighed = map(weights.WeighedHost, hosts, totals)
         return sorted(weighed, key=operator.attrgetter('weight'), reverse=True)
@@ -116,6 +117,7 @@ class WeightHandler(weights.HostWeightHandler):
     ) -> Column:
         hosts = [each.obj for each in weighed]
         raw = self._raw(weigher, weighed, hosts, spec)
+        hosts = [each.obj for each in weighed]
         if keys := self._shortcuts.keys(weigher, spec, hosts):
             keys = list(zip(keys, host_state.identify(hosts, 'aggregates')))
         multipliers = purity.ask(
