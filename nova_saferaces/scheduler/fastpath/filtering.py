@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable
 import copy
 import functools
 import itertools
-import logging
 
 from nova import objects
 from nova.scheduler.filters import BaseHostFilter
@@ -18,14 +17,13 @@ from nova_saferaces.scheduler.fastpath import shortlist
 from nova_saferaces.scheduler.fastpath.host_state import HostState
 from nova_saferaces.scheduler.hosts import ranker
 
-# Nova's handler logs here how many hosts each filter leaves.
-_NOVAS_LOG = logging.getLogger('nova.filters')
-
 #: Set while only the best few hosts are wanted.
 SHORTLIST: threads.Current[shortlist.Shortlist] = threads.Current()
 
 
 class FilterHandler(ranker.FilterHandler):
+    """Gives Nova's handler copies of the filters, which take shortcuts."""
+
     def __init__(self, shortcuts: purity.Shortcuts) -> None:
         super().__init__()
         self._shortcuts = shortcuts
@@ -37,37 +35,39 @@ class FilterHandler(ranker.FilterHandler):
         spec_obj: objects.RequestSpec,
         index: int = 0,
     ) -> list[HostState] | None:
-        filters, hosts = list(filters), list(objs)
-        if not purity.are_cached(hosts):
-            stock = super().get_filtered_objects
-            return stock(filters, hosts, spec_obj, index)
-        if not self._shortcuts.are_all_novas(filters):
-            # A site's code may change any host, so no verdict is remembered.
-            twins = map(self._with_shortcut, filters)
-            return super().get_filtered_objects(twins, hosts, spec_obj, index)
-        passed, removed = self._filter(filters, hosts, spec_obj, index)
-        if not passed or _NOVAS_LOG.isEnabledFor(logging.DEBUG):
-            # Only for Nova's usual log lines.
-            replays = map(_replaying, filters, removed)
-            super().get_filtered_objects(replays, hosts, spec_obj, index)
-        return passed
-
-    def _with_shortcut(self, each: BaseHostFilter) -> BaseHostFilter:
-        if not self._shortcuts.has_keys(each):
-            return each
-        twin = copy.copy(each)
-        twin.filter_all = functools.partial(self._passing, each)
-        return twin
+        hosts, filters, spec = list(objs), list(filters), spec_obj
+        stock = super().get_filtered_objects
+        twins = [
+            _doing(each, self._passing, each)
+            if self._shortcuts.has_keys(each)
+            else each
+            for each in filters
+        ]
+        if not (
+            self._shortcuts.are_all_novas(filters) and purity.are_cached(hosts)
+        ):
+            return stock(twins, hosts, spec, index)
+        costly = [each for each in filters if purity.is_costly(each, spec)]
+        if costly and (best_of := SHORTLIST.get()):
+            twins = [t for t, f in zip(twins, filters) if f not in costly]
+            twins.append(_doing(costly[0], best_of, costly))
+            return stock(twins, hosts, spec, index)
+        # A host that passed for the last server passes, unless it has changed.
+        stamp = _what_changes_between_servers(spec)
+        new = [host for host in hosts if host._passed != stamp]
+        if len(new) < len(hosts):  # Or Nova would log that no host is left.
+            new.append(next(h for h in hosts if h._passed == stamp))
+        for host in stock(twins, new, spec, index) or ():
+            host._passed = stamp
+        return [host for host in hosts if host._passed == stamp]
 
     def _passing(
         self,
         each: BaseHostFilter,
         hosts: list[HostState],
         spec: objects.RequestSpec,
-    ) -> list[HostState] | None:
-        keys = None
-        if purity.are_cached(hosts):  # A site's filter may give any objects.
-            keys = self._shortcuts.keys(each, spec, hosts)
+    ) -> Iterable[HostState] | None:
+        keys = self._shortcuts.keys(each, spec, hosts)
         if keys is None:
             return each.filter_all(hosts, spec)
 
@@ -75,64 +75,21 @@ class FilterHandler(ranker.FilterHandler):
             passed = set(each.filter_all(asked, spec) or ())
             return map(passed.__contains__, asked)
 
-        return list(
-            itertools.compress(hosts, purity.ask(verdicts, hosts, keys))
-        )
-
-    def _filter(
-        self,
-        filters: Sequence[BaseHostFilter],
-        hosts: list[HostState],
-        spec: objects.RequestSpec,
-        index: int,
-    ) -> tuple[list[HostState], list[set[HostState]]]:
-        """The hosts that pass, and those that each filter removed."""
-        stamp = _what_changes_between_servers(spec)
-        unknown = [host for host in hosts if host._passed != stamp]
-        removed: list[set[HostState]] = [set() for _ in filters]
-        best_of, costly = SHORTLIST.get(), []
-        for each, its in zip(filters, removed):
-            if best_of and purity.is_costly(each, spec):
-                costly.append((each, its))
-            elif unknown and each.run_filter_for_index(index):
-                passed = list(self._passing(each, unknown, spec) or ())
-                if len(passed) < len(unknown):
-                    its.update(set(unknown).difference(passed))
-                unknown = passed
-
-        def passes_costly(host: HostState) -> bool:
-            for each, its in costly:
-                if not each.host_passes(host, spec):
-                    its.add(host)
-                    return False
-            return True
-
-        if best_of and costly:
-            return best_of(unknown, passes_costly, spec), removed
-        for host in unknown:
-            host._passed = stamp
-        return [host for host in hosts if host._passed == stamp], removed
+        return itertools.compress(hosts, purity.ask(verdicts, hosts, keys))
 
 
-def _replaying(
-    host_filter: BaseHostFilter, removed: Set[HostState]
+def _doing(
+    host_filter: BaseHostFilter, work: Callable[..., object], first: object
 ) -> BaseHostFilter:
-    """A copy of a filter that repeats its verdicts without the work."""
     twin = copy.copy(host_filter)
-    twin.filter_all = lambda hosts, _: [h for h in hosts if h not in removed]
+    twin.filter_all = functools.partial(work, first)
     return twin
 
 
-def _what_changes_between_servers(spec: objects.RequestSpec) -> Hashable:
+def _what_changes_between_servers(spec: objects.RequestSpec) -> object:
     """The parts of a request that choosing a host rewrites."""
     group = field(spec, 'instance_group')
-    numa = field(spec, 'numa_topology')
-    return (
-        frozenset(group.hosts)
-        if group and group.policy == 'affinity'
-        else None,
-        # Fitting it to a host settles its page size.
-        tuple(field(cell, 'pagesize') for cell in numa.cells)
-        if numa
-        else None,
-    )
+    hosts = group.hosts if group and group.policy == 'affinity' else ()
+    # Fitting it to a host settles its page size.
+    cells = field(field(spec, 'numa_topology'), 'cells') or ()
+    return frozenset(hosts), [field(cell, 'pagesize') for cell in cells]

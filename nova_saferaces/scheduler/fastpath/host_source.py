@@ -96,13 +96,7 @@ class _CheaplyCopiedHosts(copies.Hosts):
         if type(state) is not host_state.HostState:
             return super().working_copy(state, candidates, instances, memo)
         twin = state._copy()
-        # Nova's own filters write on these, and on nothing else.
-        twin.limits, twin.allocation_candidates = (
-            dict(state.limits),
-            candidates,
-        )
-        twin.__dict__.pop('instances', None)
-        twin._instance_source = instances
+        twin._offer(candidates, instances)
         self._give_aggregates(twin)
         if self._runs_site_code:
             twin._isolate(memo)
@@ -125,7 +119,7 @@ class CachedHosts(_CheaplyCopiedHosts):
     ) -> None:
         """`aggregates_of` serves where there is no `view`."""
         super().__init__(states, runs_site_code)
-        self.all_states, self.lists, self._view = states, lists, view
+        self.all_states, self.lists, self.view = states, lists, view
         self._aggregates_of = aggregates_of
 
     def instances(
@@ -138,7 +132,7 @@ class CachedHosts(_CheaplyCopiedHosts):
         return lambda host: lists.of(host, only) if only else {}
 
     def _give_aggregates(self, twin: host_state.HostState) -> None:
-        if self._view:
-            twin.aggregates = list(self._view.by_host.get(twin.host, ()))
+        if self.view:
+            twin.aggregates = list(self.view.by_host.get(twin.host, ()))
         else:
             twin.aggregates = self._aggregates_of(twin.host)

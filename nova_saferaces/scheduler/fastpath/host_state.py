@@ -12,6 +12,7 @@ from nova.pci import stats
 from nova.scheduler import host_manager
 
 from nova_saferaces.claims.request import field
+from nova_saferaces.scheduler.candidates.offers import AllocationRequest
 from nova_saferaces.scheduler.hosts import copies
 
 # What a site's filter could change in place. `instances` is never shared.
@@ -38,7 +39,7 @@ class HostState(host_manager.HostState):
     pci_stats: stats.PciDeviceStats | None
 
     # Worked out by filtering and weighing, and dropped when the host changes.
-    _passed: Hashable = None
+    _passed: object = None
     _weights: Sequence[float] | None = None
 
     def __getattr__(self, name: str) -> Any:  # noqa: ANN401
@@ -68,6 +69,16 @@ class HostState(host_manager.HostState):
         twin = HostState.__new__(HostState)
         twin.__dict__ = self.__dict__.copy()
         return twin
+
+    def _offer(
+        self,
+        candidates: list[AllocationRequest],
+        instances: copies.InstanceSource,
+    ) -> None:
+        """Renew, for a new draft, what Nova's own filters write on."""
+        self.__dict__.pop('instances', None)
+        self._instance_source, self._passed = instances, None
+        self.limits, self.allocation_candidates = dict(self.limits), candidates
 
     def _peek(self, name: str) -> Any:  # noqa: ANN401
         """For a reader that changes nothing, and so needs no copy."""

@@ -44,7 +44,7 @@ class Shortcuts:
 
     def __init__(self, plugins: Iterable[object]) -> None:
         self._novas: set[type] = set()
-        self._makers: dict[type, _KeyMaker] = {}
+        self._makers: dict[type, _KeyMaker | None] = {}
         #: The names of the classes that are not Nova's own, unchanged.
         self.sites: list[str] = []
         #: Those of them that declare nothing.
@@ -52,7 +52,7 @@ class Shortcuts:
         for cls in map(type, plugins):
             if fingerprints.is_known_plugin(cls):
                 self._novas.add(cls)
-                self._makers[cls] = _KEYS.get(cls.__name__, _each_host)
+                self._makers[cls] = _KEYS.get(cls.__name__)
                 continue
             self.sites.append(cls.__name__)
             if DECLARATION in vars(cls):  # A subclass may read more.
@@ -68,12 +68,13 @@ class Shortcuts:
         return not self.sites and all(map(self.is_novas, plugins))
 
     def has_keys(self, plugin: object) -> bool:
-        return type(plugin) in self._makers
+        return bool(self._makers.get(type(plugin)))
 
     def keys(
         self, plugin: object, spec: objects.RequestSpec, hosts: list[HostState]
     ) -> Keys:
-        return self._makers.get(type(plugin), _each_host)(spec, hosts)
+        maker = self._makers.get(type(plugin))
+        return maker(spec, hosts) if maker and are_cached(hosts) else None
 
 
 def _declared(cls: type) -> Sequence[str]:
@@ -137,10 +138,6 @@ def servers_of_interest(spec: objects.RequestSpec) -> frozenset[str] | None:
     members = field(field(spec, 'instance_group'), 'members') or ()
     named = (hints.get(name, ()) for name in _HINTS_THAT_NAME_SERVERS)
     return frozenset(members).union(*named)
-
-
-def _each_host(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
-    return None
 
 
 def _by(*names: str, unless: Callable[..., object] | None = None) -> _KeyMaker:

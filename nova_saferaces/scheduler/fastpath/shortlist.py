@@ -13,6 +13,7 @@ import functools
 import random
 
 from nova import objects
+from nova.scheduler.filters import BaseHostFilter
 from nova.scheduler.weights import BaseHostWeigher
 from oslo_config import cfg
 
@@ -34,12 +35,17 @@ class Shortlist:
 
     def __call__(
         self,
+        filters: Sequence[BaseHostFilter],
         hosts: list[HostState],
-        judge: Callable[[HostState], bool],
         spec: objects.RequestSpec,
     ) -> list[HostState]:
-        """Some of the hosts that `judge` passes, in their order."""
-        passes, kept = functools.lru_cache(None)(judge), set()
+        """Some of the hosts that pass these filters, in their order."""
+
+        @functools.lru_cache(None)
+        def passes(host: HostState) -> bool:
+            return all(each.host_passes(host, spec) for each in filters)
+
+        kept = set()
         rows = list(range(len(hosts)))
         if CONF.filter_scheduler.shuffle_best_same_weighed_hosts:
             random.shuffle(rows)
