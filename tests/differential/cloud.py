@@ -89,7 +89,7 @@ class Cloud(base.Cloud):
         self.patch(rpc.LegacyValidatingNotifier, 'fatal', False)
         self.patch(index.Keeper, 'start', lambda _: None)
         # So that the index must notice each change by its usual signs.
-        self.patch(providers, '_THOROUGH_AFTER', 10**6)
+        self.patch(providers, '_THOROUGH_AFTER', (10**6, 10**6))
         self.holds = holds.Holds(self)
         for name, (vcpus, specs, _) in history.FLAVORS.items():
             self._create_flavor(

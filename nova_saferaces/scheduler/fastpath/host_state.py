@@ -37,6 +37,7 @@ class HostState(host_manager.HostState):
 
     numa_topology: objects.NUMATopology | None
     pci_stats: stats.PciDeviceStats | None
+    limits: dict[str, object]
 
     # Worked out by filtering and weighing, and dropped when the host changes.
     _passed: object = None

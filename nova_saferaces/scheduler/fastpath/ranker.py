@@ -42,7 +42,7 @@ class Ranker(ranker.Ranker):
     def working_copies(self, draft: Draft) -> Iterator[list[HostState]]:
         manager, spec = self._manager.host_manager, draft.spec
         with contextlib.ExitStack() as stack:
-            # These two weighers are slow, or fail, on hosts that filters remove.
+            # These weighers are slow, or fail, on hosts that filters remove.
             is_simple = draft.server_count == 1 and not (
                 releases.weighs_images() or CONF.metrics.weight_setting
             )
@@ -65,7 +65,7 @@ class Ranker(ranker.Ranker):
 
     @contextlib.contextmanager
     def _handed_on(self, draft: Draft) -> Iterator[list[HostState]]:
-        """In a burst, most of the last draft's copies and weights still hold."""
+        """In a burst, most of the last draft's copies and weights hold."""
         hosts, ours, last = draft.hosts, {}, {}
         view = isinstance(hosts, host_source.CachedHosts) and hosts.view
         options = (

@@ -271,8 +271,24 @@ class WithPlugins(synthetic.Cloud):
         )
         self.assertEqual([], manager.plain_plugins)
 
+    def test_a_weigher_may_sort_its_list(self):
+        def by_name(weighed, spec):
+            weighed.sort(key=lambda each: each.obj.host, reverse=True)
+            return [-rank for rank in range(len(weighed))]
+
+        for host in 'abc':
+            self.add_host(host)
+        self.weigher.weigh_objects = by_name
+        states = [state for _, state in sorted(self.states().items())]
+
+        weighed = self.ours.host_manager.get_weighed_hosts(states, self.spec())
+
+        self.assertEqual(['c', 'b', 'a'], [each.obj.host for each in weighed])
+
     def test_a_declaration_is_not_inherited(self):
-        parent = type('Parent', (SiteFilter,), {'saferaces_depends_on': ()})
+        parent = type(
+            'Parent', (SiteFilter,), {'saferaces_depends_on': ('stats',)}
+        )
         child = type('Child', (parent,), {})
         self.assertEqual(
             ['Child'], fastpath.Shortcuts([parent(), child()]).plain

@@ -1,11 +1,16 @@
 """The provider index may overlook a gain for a while, and nothing else."""
 
 import functools
+import json
 import os
+import threading
 import time
+import types
+import uuid
 
 import fixtures
 from nova import exception
+from nova.virt import hardware
 
 from nova_saferaces import errors
 from nova_saferaces.coordination import aggregate_sync
@@ -21,12 +26,22 @@ from tests.functional.scheduler import synthetic
 AVX2 = 'HW_CPU_X86_AVX2'
 
 
+def hosts_of(selections):
+    return [each.service_host for each in selections]
+
+
+def claim_of(selection):
+    return json.loads(selection.allocation_request)['allocations']
+
+
 class Indexed(synthetic.Cloud):
     """Of hosts a to d, an earlier one has more memory and weighs better."""
 
+    EXTRA_FILTERS = ['NUMATopologyFilter']
+
     def setUp(self):
         super().setUp()
-        self.patch(providers, '_THOROUGH_AFTER', 10**6)
+        self.patch(providers, '_THOROUGH_AFTER', (10**6, 10**6))
         # As on a large cloud, where a few changes are read one by one.
         self.patch(providers, '_PROVIDERS_A_CALL', 0.01)
         for number, host in enumerate('abcd'):
@@ -49,6 +64,28 @@ class Indexed(synthetic.Cloud):
         self.refresh_index()
         self.assertEqual(['a', 'b', 'c'], self.predicted(spec))
         return spec
+
+    def both(self, spec):
+        """Nova's Selections, and ours."""
+        return [self.ask(each, spec)[0] for each in (self.stock(), self.ours)]
+
+    def assert_same_hosts(self, spec):
+        self.assertEqual(*map(hosts_of, self.both(spec)))
+
+    def url_of(self, host):
+        return f'/resource_providers/{self.nodes[host].uuid}'
+
+    def add_gpu(self, host):
+        name = str(uuid.uuid4())
+        parent = self.nodes[host].uuid
+        body = {'uuid': name, 'name': name, 'parent_provider_uuid': parent}
+        self.placement.post('/resource_providers', body, version='1.20')
+        self.nodes[name] = types.SimpleNamespace(uuid=name)
+        self.set_inventory(name, VGPU=1)
+        return name
+
+    def needs_gpu(self):
+        return self.spec(self.make_flavor(**{'resources:VGPU': '1'}))
 
     def let_pass(self, seconds):
         real = time.monotonic
@@ -113,7 +150,10 @@ class Requests(Indexed):
         for each in (first, second):
             each.result(interleave.DEADLINE)
 
-        self.assertEqual(1, self.wire.count(lambda _, url: '/traits' in url))
+        asked = self.wire.count(
+            lambda _, url: url.startswith(self.url_of('a'))
+        )
+        self.assertEqual(1, asked)
 
     def test_a_prediction_that_is_cut_short_moves_over_the_cloud(self):
         self.flags(max_placement_results=1, group='scheduler')
@@ -130,6 +170,61 @@ class Requests(Indexed):
         self.refresh_index()
         spec = self.spec(self.make_flavor(**{'trait:CUSTOM_NO': 'forbidden'}))
         self.assertRaises(exception.NoValidHost, self.offered, spec)
+
+    def test_a_pinned_server_claims_pcpu_that_was_just_freed(self):
+        self.flags(disable_fallback_pcpu_query=False, group='workarounds')
+        self.add_host(
+            'mixed',
+            inventory={'PCPU': 8},
+            numa_topology=synthetic.two_numa_cells(),
+        )
+        node, url = self.nodes['mixed'].uuid, f'/allocations/{uuid.uuid4()}'
+        body = {
+            'allocations': {node: {'resources': {'PCPU': 8}}},
+            'project_id': 'project',
+            'user_id': 'user',
+        }
+        self.placement.put(url, body, version='1.12')
+        self.refresh_index()
+        self.placement.delete(url)
+        spec = self.spec(self.make_flavor(**{'hw:cpu_policy': 'dedicated'}))
+        spec.numa_topology = hardware.numa_get_constraints(
+            spec.flavor, spec.image
+        )
+
+        theirs, ours = self.both(spec)
+
+        self.assertEqual(claim_of(theirs[0]), claim_of(ours[0]))
+
+    def test_a_limit_is_not_spent_on_the_devices_of_one_host(self):
+        self.flags(max_placement_results=24, group='scheduler')
+        for host in 'abcd' * 24:
+            self.add_gpu(host)
+        self.refresh_index()
+        self.assertEqual([3, 3], list(map(len, self.both(self.needs_gpu()))))
+
+    def test_a_host_that_lost_its_room_is_not_an_alternate(self):
+        spec = self.seen(self.spec())
+        for host in 'bc':
+            self.set_inventory(host, VCPU=10, MEMORY_MB=1, DISK_GB=100)
+        self.assert_same_hosts(spec)
+
+    def test_a_device_that_moved_to_another_host_is_not_claimed(self):
+        gpu = self.add_gpu('a')
+        self.refresh_index()
+        body = {'name': gpu, 'parent_provider_uuid': self.nodes['b'].uuid}
+        moved = self.placement.put(self.url_of(gpu), body, version='1.37')
+        self.assertEqual(200, moved.status)
+        self.assert_same_hosts(self.needs_gpu())
+
+    def test_a_claimed_host_that_lost_a_trait_is_never_offered(self):
+        spec = self.seen(self.needs_avx2())
+        self.assertEqual(
+            ['a'], base.first_hosts(self.select(spec, base.new_uuids(1)))
+        )
+        self.set_traits('a')
+        self.flags(max_attempts=4, group='scheduler')
+        self.assertEqual(['b', 'c', 'd'], self.offered(spec))
 
     def test_a_recheck_that_cannot_be_made_passes_no_host(self):
         spec = self.seen(self.needs_avx2())
@@ -235,7 +330,7 @@ class Refreshing(Indexed):
         return url
 
     def test_an_idle_cloud_costs_two_calls(self):
-        for _ in range(2):
+        for _ in range(3):
             self.refresh_index()
         self.wire.calls.clear()
         self.refresh_index()
@@ -248,7 +343,8 @@ class Refreshing(Indexed):
         self.set_inventory('a', VCPU=1, MEMORY_MB=1, DISK_GB=1)
         spec = self.needs_avx2()
         spec.availability_zone = 'zone'
-        self.refresh_index()
+        for _ in range(2):
+            self.refresh_index()
         before = self.searches()
 
         self.set_traits('a', AVX2)
@@ -271,9 +367,38 @@ class Refreshing(Indexed):
 
     def test_an_allocation_removed_by_hand_is_seen_in_the_end(self):
         self.placement.delete(self.fill('a'))
-        self.patch(providers, '_THOROUGH_AFTER', 0)
+        self.let_pass(10**6)
         self.refresh_index()
         self.assertEqual('a', self.predicted()[0])
+
+    def test_a_provider_that_was_made_anew_is_read_anew(self):
+        def make(vcpus):
+            self.placement.delete(self.url_of('a'))
+            body = {'uuid': self.nodes['a'].uuid, 'name': 'a'}
+            self.placement.post('/resource_providers', body, version='1.20')
+            self.set_inventory('a', VCPU=vcpus, MEMORY_MB=8192, DISK_GB=100)
+            self.set_traits('a')
+
+        self.patch(providers, '_THOROUGH_AFTER', (0, 0))
+        for vcpus in (1, 10):
+            make(vcpus)
+            for _ in range(3):
+                self.refresh_index()
+        self.assert_same_hosts(self.spec(self.make_flavor(vcpus=2)))
+
+    def test_a_claim_that_nova_takes_back_is_seen(self):
+        """As when a live migration fails its checks on the destination."""
+        spec = self.spec(self.make_flavor(vcpus=10))
+        (server,) = base.new_uuids(1)
+        self.assertEqual(['a'], base.first_hosts(self.select(spec, [server])))
+        for _ in range(2):
+            self.refresh_index()
+        self.ours.placement_client.delete_allocation_for_instance(
+            self.context, server, force=True
+        )
+        for _ in range(2):
+            self.refresh_index()
+        self.assert_same_hosts(spec)
 
     def test_a_provider_that_goes_while_it_is_read_is_left_out(self):
         url = f'/resource_providers/{self.nodes["a"].uuid}'
@@ -324,3 +449,52 @@ class Refreshing(Indexed):
             for each in (hear, say, wait, end):
                 os.close(each)
         self.assertTrue(keeper._is_the_reader())
+
+
+class Keeping(synthetic.Cloud):
+    patch = Indexed.patch
+
+    def keep_for(self, keeper, seconds, clock):
+        """Run the thread's loop here, on a clock that only it moves."""
+
+        def sleep(pause):
+            clock.now += pause
+            if clock.now > seconds:
+                raise SystemExit()
+
+        fake = types.SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
+        for module in (index, providers):
+            self.patch(module, 'time', fake)
+        self.assertRaises(SystemExit, keeper._keep)
+
+    def test_a_placement_that_times_out_is_given_rest(self):
+        clock = types.SimpleNamespace(now=0, busy=0)
+
+        def time_out():
+            clock.now += 40
+            clock.busy += 40
+            raise errors.PlacementUnavailable('timed out')
+
+        keeper = index.Keeper(None, 60)
+        keeper.refresh = time_out
+        self.keep_for(keeper, 3600, clock)
+        self.assertLess(clock.busy / clock.now, 0.5)
+
+    def test_two_first_requests_start_one_thread(self):
+        keeper, kept = index.Keeper(None, 60), threading.Semaphore(0)
+        keeper._keep = kept.release
+        starts = []
+
+        def let_another_in(real, thread):
+            # Thread.start() gives up the GIL before is_alive() is true.
+            if thread.name == 'provider index':
+                starts.append(thread)
+                if len(starts) == 1:
+                    other = threading.Thread(target=keeper.start, daemon=True)
+                    other.start()
+                    other.join(1)
+                    self.assertEqual(1, len(starts))
+            real(thread)
+
+        self.wrap(threading.Thread, 'start', let_another_in)
+        keeper.start()
