@@ -217,8 +217,8 @@ SETTINGS = [
         "placement's allocation candidates from an index of providers. This "
         'is the greatest age, in seconds, at which it uses the index. A host '
         'that has just gained room or a trait may be overlooked for that '
-        'long. The index is refreshed at least twice in this time. 0 turns it '
-        'off. Needs verify_aggregates and count_claims_in_flight.',
+        'long. While the index is older, placement is asked. 0 turns it off. '
+        'Needs verify_aggregates and count_claims_in_flight.',
     ),
     cfg.BoolOpt(
         'tune_memory',

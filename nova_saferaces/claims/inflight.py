@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, MutableMapping
-import copy
 import threading
 import time
 
@@ -56,12 +55,6 @@ class InFlight:
         self.recent = self._read()
         #: Entries that any later answer from placement accounts for.
         self.accounted = _not_pending(self.recent)
-
-    def copy_for(self, context: RequestContext) -> InFlight:
-        """The same view for another request. No list is changed in place."""
-        twin = copy.copy(self)
-        twin._context = context
-        return twin
 
     def drop_finished(self, tidy: bool = True) -> list[claim_journal.Entry]:
         """Find the entries still in flight, and keep them in `entries`."""

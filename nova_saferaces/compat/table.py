@@ -267,7 +267,7 @@ nova.scheduler
     client.report:SchedulerReportClient.get_allocation_candidates(self,
     context, resources)
 nova.scheduler.utils
-  use ResourceRequest._limit ResourceRequest._rg_by_id
+  use ResourceRequest._limit
     resources_from_request_spec(ctxt, spec_obj, host_manager,
     enable_pinning_translate)
 nova

@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from nova import objects
-from nova.context import RequestContext
 from nova.scheduler.host_manager import HostManager
 from nova.scheduler.utils import ResourceRequest
 from oslo_config import cfg
@@ -24,7 +23,6 @@ from nova_saferaces.scheduler.fastpath import index
 from nova_saferaces.scheduler.fastpath import prediction
 from nova_saferaces.scheduler.fastpath import providers
 from nova_saferaces.scheduler.fastpath import recheck
-from nova_saferaces.scheduler.hosts import source as host_source
 from nova_saferaces.scheduler.scheduling import Scheduling
 
 CONF = cfg.CONF
@@ -51,7 +49,6 @@ class CandidateSource(source.CandidateSource):
             else None
         )
         self._predictor: _Predictor | None = None
-        self._journal_reads = threads.SingleFlight[_JournalRead]()
 
     def search(
         self,
@@ -68,12 +65,14 @@ class CandidateSource(source.CandidateSource):
         if server_count <= _MOST_SERVERS and not scheduling.restarts:
             predictor = self._current_predictor(aggregates)
             search = predictor and predictor.search(scheduling, queries)
-        since = predictor.index.read_at if predictor and search else None
-        journal = self._read_journal(scheduling, since)
+        age = predictor.age() if predictor and search else 0
+        in_flight = None
+        if scheduling.group or self._counts_claims:
+            in_flight = InFlight(context, age, self._cells_to_ask(scheduling))
 
         def ask() -> offers.Candidates:
             accounted = {entry.id for entry in scheduling.unconfirmed}
-            accounted.update(journal.as_read.accounted if journal else ())
+            accounted.update(in_flight.accounted if in_flight else ())
             found = offers.ask_placement(context, queries, accounted)
             hosts = aggregates.by_host if aggregates else ()
             is_large = max(len(found.summaries), len(hosts)) >= MIN_HOSTS
@@ -83,11 +82,10 @@ class CandidateSource(source.CandidateSource):
 
         if not search:
             answer = recheck.in_background(context, ask)
-            search = source.Search(None, time.monotonic(), answer.result)
-        if journal:  # While placement works.
-            search.in_flight, search.checked_at = journal.without_finished(
-                context, tidy
-            )
+            search = source.Search(None, 0, answer.result)
+        if in_flight:  # While placement works.
+            in_flight.drop_finished(tidy)
+        search.in_flight, search.checked_at = in_flight, time.monotonic()
         return search
 
     def _current_predictor(self, aggregates: View | None) -> _Predictor | None:
@@ -101,27 +99,6 @@ class CandidateSource(source.CandidateSource):
             predictor = self._predictor = _Predictor(now, start)
         return predictor
 
-    def _read_journal(
-        self, scheduling: Scheduling, since: float | None
-    ) -> _JournalRead | None:
-        """With the claims made after `since`, even if they have settled."""
-        if not (scheduling.group or self._counts_claims):
-            return None
-        context = scheduling.request.context
-        cells = self._cells_to_ask(scheduling)
-
-        def read() -> _JournalRead:
-            look_back = time.monotonic() - since if since else 0
-            return _JournalRead(InFlight(context, look_back, cells))
-
-        if cells is None or scheduling.restarts or scheduling.is_dry_run:
-            return read()
-        return self._journal_reads.share(
-            read,
-            host_source.fresh_since(scheduling.began),
-            (since, frozenset(cell.uuid for cell in cells)),
-        )
-
 
 class _Predictor:
     def __init__(self, now: providers.Index, start: int) -> None:
@@ -132,6 +109,9 @@ class _Predictor:
         self._trees = now.trees[start:] + now.trees[:start]
         self._recheck = recheck.Recheck()
         self._predictions = threads.SingleFlight[offers.Candidates]()
+
+    def age(self) -> float:
+        return time.monotonic() - self.index.read_at
 
     def search(
         self, scheduling: Scheduling, queries: list[ResourceRequest]
@@ -176,24 +156,3 @@ class _Predictor:
         found = self._predictions.share(predict, -math.inf, texts)
         search = source.Search(None, 0, lambda: found, True, still_offers)
         return search if found.summaries else None
-
-
-class _JournalRead:
-    """One look at the claims in flight, which a burst's requests can share."""
-
-    def __init__(self, as_read: InFlight) -> None:
-        self.as_read = as_read
-        self._dropping = threads.SingleFlight[tuple]()
-
-    def without_finished(
-        self, context: RequestContext, tidy: bool
-    ) -> tuple[InFlight, float]:
-        """The caller's own copy, and the time at which it was checked."""
-
-        def drop_finished() -> tuple[InFlight, float]:
-            in_flight = self.as_read.copy_for(context)
-            in_flight.drop_finished(tidy)
-            return in_flight, time.monotonic()
-
-        in_flight, checked_at = self._dropping.share(drop_finished, -math.inf)
-        return in_flight.copy_for(context), checked_at

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-import dataclasses
 import datetime
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from nova import context as nova_context
 from nova import objects
@@ -47,8 +46,8 @@ _TICKING = (
 )
 _BUILDER = 'nova.scheduler.host_manager:HostState._update_from_compute_node'
 _CAN_DIGEST = ('mysql', 'mariadb')
-# A node that no request has met for this long is forgotten.
-_UNUSED = 900
+# Seconds after which the cache starts empty, to be rid of deleted nodes.
+_LIFETIME = 24 * 3600
 
 
 def _text(*columns: sa.ColumnElement) -> sa.ColumnElement:
@@ -66,22 +65,16 @@ class _Rows:
         query = sa.select(*columns).select_from(_JOINED)
         self._all = query = query.where(_NODES.c.deleted == 0)
         self._some = query.where(key.in_(sa.bindparam('keys', expanding=True)))
-        # MySQL's drivers take a list as one parameter, at a third of the cost.
-        self._some_mysql = query.where(
-            key.bool_op('IN')(sa.bindparam('keys', type_=sa.types.NullType()))
-        )
 
     def read(
         self, conn: sa.engine.Connection, keys: Collection[str] | None
     ) -> list[sa.Row]:
         if keys is None:
             return conn.execute(self._all).all()
-        takes_lists = conn.dialect.driver in ('pymysql', 'mysqldb')
-        query = self._some_mysql if takes_lists else self._some
         return [
             row
             for chunk in engine.chunks(keys)
-            for row in conn.execute(query, {'keys': tuple(chunk)}).all()
+            for row in conn.execute(self._some, {'keys': list(chunk)}).all()
         ]
 
 
@@ -94,12 +87,10 @@ _MARKED_ROWS = _Rows(*_NODES.c, *_SERVICE, _MARK)
 _ROWS = _Rows(*_NODES.c, *_SERVICE)
 
 
-@dataclasses.dataclass
-class _Cached:
+class _Cached(NamedTuple):
     #: Its mark where the database can make one, else the row itself.
     version: Any
     state: HostState
-    used: float = 0
 
 
 class CellCache:
@@ -131,12 +122,9 @@ class CellCache:
                 state = self._build_state(cell_context, node)
                 state.service = service
                 found[node['uuid']] = _Cached(version, state)
-        now, states = time.monotonic(), []
-        for uuid, cached in found.items():
-            if cached:
-                self._nodes[uuid], cached.used = cached, now
-                states.append(cached.state)
-        return states
+        nodes = {uuid: cached for uuid, cached in found.items() if cached}
+        self._nodes.update(nodes)
+        return [cached.state for cached in nodes.values()]
 
     def _read(
         self, conn: sa.engine.Connection, node_uuids: Collection[str] | None
@@ -193,16 +181,12 @@ class CellCache:
         )
         return state
 
-    def forget_unused_since(self, when: float) -> None:
-        nodes = self._nodes.copy().items()
-        self._nodes = {uuid: each for uuid, each in nodes if each.used >= when}
-
 
 class HostCache:
     def __init__(self) -> None:
         self._cells: dict[str, CellCache] = {}
         self._reads = threads.SingleFlight[list]()
-        self._last_eviction = time.monotonic()
+        self._emptied_at = time.monotonic()
         # A site's patch may make something else of the ticking columns.
         self._may_tick = all(
             fingerprints.is_known(r) for r in table.ROWS if r.name == _BUILDER
@@ -231,6 +215,8 @@ class HostCache:
         node_uuids: Collection[str] | None,
     ) -> list[HostState]:
         """As in Nova, a cell that does not answer has no hosts."""
+        if time.monotonic() - self._emptied_at > _LIFETIME:
+            self._cells, self._emptied_at = {}, time.monotonic()
 
         def read(cell_context: RequestContext) -> list[HostState]:
             uuid = cell_context.cell_uuid
@@ -244,16 +230,7 @@ class HostCache:
         )
         for cell_uuid in {cell.uuid for cell in cells} - answers.keys():
             LOG.warning('Cell %s gave no compute nodes', cell_uuid)
-        self._evict()
         return [state for states in answers.values() for state in states]
-
-    def _evict(self) -> None:
-        """In every cell, since one that was deleted is never read again."""
-        since, now = self._last_eviction, time.monotonic()
-        if now - since >= _UNUSED:
-            self._last_eviction = now
-            for cache in self._cells.copy().values():
-                cache.forget_unused_since(since)
 
 
 def _time(text: str) -> datetime.datetime | None:

@@ -32,7 +32,7 @@ LOG = logging.getLogger(__name__)
 
 # Seconds between readings: more on a large cloud, so that they take the same
 # small share of placement's time.
-_SHORTEST_PAUSE = 10
+_USUAL_PAUSE, _LONGEST_PAUSE = 10, 30
 _PAUSE_A_TREE = 0.003
 # When the index was read, and its length and checksum.
 _HEADER = struct.Struct('dQI')
@@ -50,9 +50,8 @@ class Keeper:
         self._reader = providers.Reader()
         self._thread = threads.OneAtATime('provider index')
         self._file = None
-        with contextlib.suppress(
-            OSError
-        ):  # Each worker then reads for itself.
+        # Without a file, each worker reads for itself.
+        with contextlib.suppress(OSError):
             self._file = tempfile.TemporaryFile()
             weakref.finalize(self, self._file.close)
 
@@ -85,8 +84,9 @@ class Keeper:
             began = time.monotonic()
             try:
                 if began >= due and self._is_the_reader():
-                    pause = len(self.refresh().trees) * _PAUSE_A_TREE
-                    pause = min(max(pause, _SHORTEST_PAUSE), self._max_age / 2)
+                    for_size = len(self.refresh().trees) * _PAUSE_A_TREE
+                    pause = min(_USUAL_PAUSE, self._max_age / 2)
+                    pause = max(pause, min(for_size, _LONGEST_PAUSE))
                     due = time.monotonic() + pause
                 self._load()  # Or the next request would.
             except Exception as error:
@@ -94,7 +94,7 @@ class Keeper:
                 LOG.warning('Cannot refresh the provider index: %s', cause)
                 # A placement that is slow must not be kept busy.
                 took = time.monotonic() - began
-                due = began + took + min(_SHORTEST_PAUSE + 4 * took, 600)
+                due = began + took + min(_USUAL_PAUSE + 4 * took, 600)
             time.sleep(1)
 
     def _is_the_reader(self) -> bool:

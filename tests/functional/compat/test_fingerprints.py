@@ -220,5 +220,5 @@ class Command(testtools.TestCase):
         )
 
     def test_a_name_that_is_gone_exits_1(self):
-        self.edit('scheduler/utils.py', 'self._rg_by_id', 'self._groups')
-        self.assertEqual((1, {'_rg_by_id': 'differs'}), self.patches())
+        self.edit('scheduler/utils.py', 'self._limit =', 'self._most =')
+        self.assertEqual((1, {'_limit': 'differs'}), self.patches())

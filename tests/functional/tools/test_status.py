@@ -6,6 +6,7 @@ import fixtures
 from nova import exception
 from nova import objects
 from nova.db.api import api as api_db
+from nova.scheduler import weights
 from nova.tests import fixtures as nova_fixtures
 from oslo_config import cfg
 
@@ -18,6 +19,27 @@ from tests.functional import commands
 from tests.functional import faults
 
 STOCK_SCHEDULER = 'nova.scheduler.manager.SchedulerManager'
+
+
+class SiteWeigher(weights.BaseHostWeigher):
+    def _weigh_object(self, host_state, spec):
+        return 0
+
+
+class SitePluginTest(base.Cloud):
+    HOSTS = 0
+
+    def configure(self):
+        self.flags(
+            weight_classes=[f'{__name__}.SiteWeigher'],
+            group='filter_scheduler',
+        )
+
+    def test_a_class_on_the_plain_path_is_named_with_the_remedy(self):
+        rows = commands.run('status').rows
+        (row,) = [each for each in rows if each['Name'] == 'scheduler']
+        self.assertEqual('protected', row['State'])
+        self.assertRegex(row['Detail'], 'SiteWeigher; .* saferaces_depends_on')
 
 
 class StatusTest(base.Cloud):

@@ -213,16 +213,14 @@ class WithRows(Freshness, Cached):
 
     def test_nodes_that_no_request_meets_are_forgotten(self):
         self.two_hosts()
-        self.useFixture(fixtures.MockPatchObject(host_cache, '_UNUSED', 0))
+        self.useFixture(fixtures.MockPatchObject(host_cache, '_LIFETIME', 0))
         self.cell_mappings['cell2'].disabled = True
         self.cell_mappings['cell2'].save()
 
-        for _ in range(2):
-            self.states()
+        self.states()
 
         caches = self.ours.host_manager.host_source._cache._cells.values()
-        self.assertEqual([0, 1], sorted(len(c._nodes) for c in caches))
-        self.assertEqual([], self.built)
+        self.assertEqual(1, sum(len(each._nodes) for each in caches))
 
     def test_what_a_request_consumes_stays_out_of_the_cache(self):
         cloud = random_cloud.RandomCloud(self, random.Random(2), size=6)

@@ -480,6 +480,19 @@ class Keeping(synthetic.Cloud):
         self.keep_for(keeper, 3600, clock)
         self.assertLess(clock.busy / clock.now, 0.5)
 
+    def test_a_short_window_does_not_keep_a_large_placement_busy(self):
+        clock = types.SimpleNamespace(now=0, busy=0)
+
+        def read():
+            clock.now += 1
+            clock.busy += 1
+            return types.SimpleNamespace(trees=range(10000))
+
+        keeper = index.Keeper(None, 1)
+        keeper.refresh = read
+        self.keep_for(keeper, 3600, clock)
+        self.assertLess(clock.busy / clock.now, 0.05)
+
     def test_two_first_requests_start_one_thread(self):
         keeper, kept = index.Keeper(None, 60), threading.Semaphore(0)
         keeper._keep = kept.release
