@@ -79,6 +79,7 @@ class Snapshot:
             claims,
             self.counts_io_ops,
             self._instances(claims),
+            self.search.may_overlook,
         )
 
     def catch_up(self) -> News:

@@ -29,8 +29,8 @@ CONF = cfg.CONF
 
 #: With fewer hosts, a query costs no more than confirming a prediction.
 MIN_HOSTS = 50
-# Each server's hosts cost calls to confirm, so a larger request asks.
-_MOST_SERVERS = 3
+# Each host and alternate costs calls to confirm, so a request for more asks.
+_MOST_SELECTIONS = 9
 # Where max_placement_results cuts a prediction short, it starts so many hosts
 # further on for each request. Most of its hosts are then cached, and in time
 # every host has its turn.
@@ -62,7 +62,8 @@ class CandidateSource(source.CandidateSource):
             context, spec, self._manager, scheduling.limit
         )
         predictor = search = None
-        if server_count <= _MOST_SERVERS and not scheduling.restarts:
+        selections = server_count * (1 + scheduling.alternate_count)
+        if selections <= _MOST_SELECTIONS and not scheduling.restarts:
             predictor = self._current_predictor(aggregates)
             search = predictor and predictor.search(scheduling, queries)
         age = predictor.age() if predictor and search else 0
@@ -122,17 +123,9 @@ class _Predictor:
         if not all(each.is_modelled(self.index) for each in models):
             return None
         self.next += _STRIDE
-        # A second query is for hosts that offer their pinned CPUs as VCPU. It
-        # must not get those whose PCPU has been freed since the reading.
-        without_pcpu = (
-            (root, tree)
-            for root, tree in self._trees
-            if not any('PCPU' in each['resources'] for each in tree.values())
-        )
 
         def predict() -> offers.Candidates:
-            trees = self._trees, without_pcpu
-            answers = list(map(prediction.Query.answer, models, trees))
+            answers = [each.answer(self._trees) for each in models]
             return offers.Candidates(queries, answers, self.index.accounted)
 
         def still_offers(chosen: list[offers.AllocationRequest]) -> bool:
@@ -151,7 +144,9 @@ class _Predictor:
                 )
             except errors.ConcurrentChange:
                 return False
-            return all(any(q.has(c, now) for q in models) for c in chosen)
+            # A second query offers pinned CPUs as VCPU, but only where there
+            # is no PCPU. It takes placement's own answers to show that.
+            return all(models[0].has(each, now) for each in chosen)
 
         found = self._predictions.share(predict, -math.inf, texts)
         search = source.Search(None, 0, lambda: found, True, still_offers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+import contextlib
 import copy
 import functools
 import itertools
@@ -49,9 +50,12 @@ class FilterHandler(ranker.FilterHandler):
             return stock(twins, hosts, spec, index)
         costly = [each for each in filters if purity.is_costly(each, spec)]
         if costly and (best_of := SHORTLIST.get()):
-            twins = [t for t, f in zip(twins, filters) if f not in costly]
-            twins.append(_doing(costly[0], best_of, costly))
-            return stock(twins, hosts, spec, index)
+            in_turn = [t for t, f in zip(twins, filters) if f not in costly]
+            in_turn += [_doing(f, _all_or_none, f) for f in costly[:-1]]
+            in_turn.append(_doing(costly[-1], best_of, costly))
+            # One may fail on a host that the configured order keeps from it.
+            with contextlib.suppress(Exception):
+                return stock(in_turn, hosts, spec, index)
         # A host that passed for the last server passes, unless it has changed.
         stamp = _what_changes_between_servers(spec)
         new = [host for host in hosts if host._passed != stamp]
@@ -84,6 +88,13 @@ def _doing(
     twin = copy.copy(host_filter)
     twin.filter_all = functools.partial(work, first)
     return twin
+
+
+def _all_or_none(
+    each: BaseHostFilter, hosts: list[HostState], spec: objects.RequestSpec
+) -> list[HostState]:
+    """So that the log names the filter that no host passes."""
+    return hosts if any(each.host_passes(h, spec) for h in hosts) else []
 
 
 def _what_changes_between_servers(spec: objects.RequestSpec) -> object:

@@ -48,7 +48,7 @@ class Ranker(ranker.Ranker):
             )
             if is_simple:
                 best_of = shortlist.Shortlist(
-                    manager.weight_handler, manager.weighers, draft.room
+                    manager.weight_handler, manager.weighers, draft
                 )
                 stack.enter_context(filtering.SHORTLIST.set(best_of))
             destination = field(spec, 'requested_destination')

@@ -17,11 +17,15 @@ from nova.scheduler.filters import BaseHostFilter
 from nova.scheduler.weights import BaseHostWeigher
 from oslo_config import cfg
 
-from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.fastpath import weighing
 from nova_saferaces.scheduler.fastpath.host_state import HostState
+from nova_saferaces.scheduler.hosts.copies import Draft
 
 CONF = cfg.CONF
+
+# A prediction is given up if none of about so many hosts passes, or a refusal
+# would ask about every host twice.
+_SAMPLE = 50
 
 
 class Shortlist:
@@ -29,9 +33,9 @@ class Shortlist:
         self,
         handler: weighing.WeightHandler,
         weighers: Sequence[BaseHostWeigher],
-        room: offers.Room,
+        draft: Draft,
     ) -> None:
-        self._handler, self._weighers, self._room = handler, weighers, room
+        self._handler, self._weighers, self._draft = handler, weighers, draft
 
     def __call__(
         self,
@@ -49,7 +53,8 @@ class Shortlist:
         rows = list(range(len(hosts)))
         if CONF.filter_scheduler.shuffle_best_same_weighed_hosts:
             random.shuffle(rows)
-        if not any(map(passes, hosts)):
+        step = 1 + self._draft.may_overlook * len(hosts) // _SAMPLE
+        if not any(map(passes, hosts[::step])):
             return []
 
         def bound(raw: Sequence[float], is_high: bool) -> float:
@@ -84,6 +89,6 @@ class Shortlist:
             if (may_win or is_alternate) and passes(host):
                 best.append(host)
                 cells.add(cell)
-                if self._room.first_fit(host.allocation_candidates):
+                if self._draft.room.first_fit(host.allocation_candidates):
                     with_room[cell] += 1
         return best

@@ -81,6 +81,8 @@ class WeightHandler(weights.HostWeightHandler):
         remembers: bool = True,
     ) -> list[Column]:
         """Of Nova's own weighers. A host keeps its row until it changes."""
+        if not weighers:
+            return []
         new = [h for h in hosts if h._weights is None] if remembers else hosts
         wrapped = [weights.WeighedHost(host, 0.0) for host in new]
         raw = [self._raw(each, wrapped, new, spec) for each in weighers]

@@ -79,6 +79,8 @@ class Draft:
     #: Whether those claims add to their hosts' I/O operations.
     counts_io_ops: bool
     instances: InstanceSource
+    #: Whether the search goes on if no host is found among these.
+    may_overlook: bool
     _memo: Memo = dataclasses.field(default_factory=Memo)
 
     def copy_of(self, node_uuid: str) -> HostState:

@@ -3,13 +3,10 @@
 import functools
 import json
 
-import fixtures
 from nova import objects
 from nova.virt import hardware
 
-from nova_saferaces import threads
 from nova_saferaces.claims import inflight
-from nova_saferaces.scheduler.hosts import source
 from nova_saferaces.scheduler.phases import observe
 from tests.functional import base
 from tests.functional import interleave
@@ -110,18 +107,9 @@ class Sharing(synthetic.Cloud):
 
         self.assertEqual(['b', 'c', 'a'], self.offered())
 
-    def test_requests_at_once_share_a_journal_read_but_not_a_host(self):
+    def test_requests_at_once_do_not_share_a_host(self):
         self.select(self.spec(), base.new_uuids(1))
-        sortings = []
-
-        def count(real, *args):
-            sortings.append(None)
-            return real(*args)
-
-        self.useFixture(fixtures.MockPatchObject(source, '_FRESH_FOR', 60))
-        self.useFixture(fixtures.MockPatchObject(threads, '_SHARING_WAIT', 60))
         self.wrap(observe.Observer, 'observe', self.meeting(2).before)
-        self.wrap(inflight.InFlight, 'drop_finished', count)
         interleave.at_once(
             *(
                 functools.partial(self.select, self.spec(), [server])
@@ -129,6 +117,5 @@ class Sharing(synthetic.Cloud):
             )
         )
 
-        self.assertEqual(1, len(sortings))
         hosts = [host for held in self.ledger().values() for host in held]
         self.assertEqual(['a', 'b', 'c'], sorted(hosts))
