@@ -21,4 +21,4 @@ fixes:
   - |
     The scheduler no longer skips calls to one of Nova's filters or weighers
     that a site or distribution has patched. If one is enabled, the log names
-    it, and every filter and weigher runs for every host, as on stock Nova.
+    it, and it runs for every host, as on stock Nova.
