@@ -149,8 +149,8 @@ class PatchedFilter(test_loading.LoadingTestCase):
         self.wrap(compute_filter.ComputeFilter, 'host_passes', host_passes)
 
     def test_it_is_named_and_asked_about_every_host(self):
-        (line,) = self.logged('every filter and weigher on every host')
-        self.assertTrue(line.endswith(': ComputeFilter'), line)
+        (line,) = self.logged('filters and weighers run on every host')
+        self.assertIn(': ComputeFilter;', line)
         for _ in range(2):
             self.assertEqual('host2', self.boot()[base.HOST])
 

@@ -57,7 +57,7 @@ class RandomCloud:
         self.hosts = [f'host{n}' for n in range(size)]
         self._servers = {}
         for number, host in enumerate(self.hosts):
-            self._add_host(host, f'192.0.2.{number * 16}')
+            self._add_host(host, f'192.0.2.{number * 16 % 256}')
         for host in self.hosts[-2:]:
             cloud.add_node(host, f'{host}-second', **self._node())
         for metadata in _RESTRICTIONS:

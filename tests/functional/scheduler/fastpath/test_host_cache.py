@@ -277,9 +277,9 @@ class WithDigests(Freshness, Cached):
         self.assertEqual([], self.built)
 
     def test_they_do_rebuild_a_state_that_a_sites_patch_makes(self):
-        def halve(state, compute):
-            real(state, compute)
-            state.free_disk_mb //= 2
+        def halve(self, compute):
+            real(self, compute)
+            self.free_disk_mb //= 2
 
         stock = host_state.HostState.__base__
         real = stock._update_from_compute_node
