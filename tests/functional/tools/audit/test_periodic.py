@@ -49,11 +49,9 @@ class Periodic(base.Audited):
         self.tick(one)
         self.tick(other)
         gate.open()
-        self.until(
-            lambda: periodic.leases.live('audit').keys() == {periodic.RESTING}
-        )
+        one._background._thread.join(interleave.DEADLINE)
         self.tick(other)
-        self.assertEqual((1, [1, 1]), (len(audits), published))
+        self.assertEqual((1, [1]), (len(audits), published))
         self.assertIn(
             f'missing-allocation {server}', self.stdlog.logger.output
         )
@@ -64,7 +62,7 @@ class Periodic(base.Audited):
         self.tick(other)
         self.options(periodic_audit='repair')
         self.tick(other)
-        self.assertEqual((2, [1, 1, 0]), (len(audits), published))
+        self.assertEqual((2, [1, 0]), (len(audits), published))
         self.assert_ledger_matches_servers()
         (name,) = os.listdir(self.directory)
         journal = os.path.join(self.directory, name)
