@@ -8,6 +8,8 @@ import dataclasses
 import re
 import time
 
+import tenacity
+
 from nova_saferaces.probes import cleanup as cleanup_api
 from nova_saferaces.probes import cloud as cloud_api
 from nova_saferaces.probes import errors
@@ -176,6 +178,13 @@ class Tenant:
                 raise errors.CannotTell('the project still holds resources')
         self._server_ids.clear()
 
+    @tenacity.retry(
+        # A slow API turns away those that it cannot yet accept or refuse.
+        retry=tenacity.retry_if_exception_message(match='.* 503 .* quota'),
+        stop=tenacity.stop_after_attempt(10),
+        wait=tenacity.wait_fixed(1),
+        reraise=True,
+    )
     def _create(self, boot: Boot) -> list[str]:
         server: cloud_api.Json = {
             'name': self._cleanup.new_name(),

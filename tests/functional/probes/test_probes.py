@@ -13,6 +13,7 @@ from nova.scheduler.client import report
 from nova.virt import fake
 import testtools
 
+from nova_saferaces.api import http_errors
 from nova_saferaces.probes import catalog
 from nova_saferaces.probes import cleanup
 from nova_saferaces.probes import environment
@@ -265,6 +266,24 @@ class PreconditionTest(CloudTestCase):
 
 
 class TenantTest(CloudTestCase):
+    def test_a_boot_that_is_told_to_try_again_does(self):
+        real, turned_away = compute_api.API.create, []
+
+        def create(*args, **kwargs):
+            if turned_away:
+                return real(*args, **kwargs)
+            turned_away.append(None)
+            raise http_errors.TryAgain(detail='Still counting the quota.')
+
+        self.start()
+        self.patch(compute_api.API, 'create', create)
+        env = environment.Environment(self.cloud, timeout=20)
+        with env.cleanup.scope():
+            flavor = env.flavor(env.hosts, env.small)
+            [server] = env.tenant.boot(tenant.Boot(flavor))
+
+        self.assertEqual(([None], 'ACTIVE'), (turned_away, server.status))
+
     def test_a_fault_that_the_listing_leaves_out_is_found(self):
         def as_if_in_another_cell(instances):
             for instance in instances:
