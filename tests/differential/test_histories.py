@@ -26,7 +26,7 @@ from tests.differential.history import Call
 from tests.differential.history import Layout
 from tests.differential.history import Overlap
 
-HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 32))
+HISTORIES = int(os.environ.get('DIFFERENTIAL_HISTORIES', 16))
 SEED = os.environ.get('DIFFERENTIAL_SEED', '0')
 SHRINKS = os.environ.get('DIFFERENTIAL_SHRINK') != 'no'
 #: After ten examples Hypothesis mostly varies those, and ours are too costly

@@ -19,3 +19,6 @@ import nova.test  # noqa: E402, F401
 long_form_only = unittest.skipUnless(
     os.environ.get('FUNCTIONAL_TESTS') == 'long', 'runs in functional-long'
 )
+slow = unittest.skipIf(
+    os.environ.get('FUNCTIONAL_TESTS') == 'quick', 'not in the quick form'
+)

@@ -28,6 +28,7 @@ from nova_saferaces.cloud import cells as cell_dbs
 from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
 from nova_saferaces.tools.demo import cloud as demo_cloud
+from tests import functional
 from tests.functional import faults
 from tests.functional import interleave
 
@@ -72,7 +73,7 @@ def _failing_on_stock(test_method):
     def twin(self):
         self.assertRaises(RaceShown, test_method, self)
 
-    return only_on_stock(twin)
+    return functional.slow(only_on_stock(twin))
 
 
 def _passing_on_stock(test_method):
@@ -80,7 +81,7 @@ def _passing_on_stock(test_method):
     def twin(self):
         test_method(self)
 
-    return only_on_stock(twin)
+    return functional.slow(only_on_stock(twin))
 
 
 class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):

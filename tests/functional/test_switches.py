@@ -22,6 +22,7 @@ from nova_saferaces import conf
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import leases
 from nova_saferaces.recovery import recoverer
+from tests import functional
 from tests.functional import base
 from tests.functional import faults
 
@@ -252,7 +253,7 @@ def _test_without(switch):
         self.assert_cloud_works_without(lost_without(switch))
 
     test.off = switch
-    return test
+    return functional.slow(test)
 
 
 for _switch in HELP:

@@ -7,6 +7,7 @@ from oslo_utils.fixture import uuidsentinel as uuids
 
 from nova_saferaces.api import usage
 from nova_saferaces.db import leases
+from tests import functional
 from tests.functional import base
 from tests.functional import interleave
 
@@ -68,11 +69,13 @@ class ParallelBoots(QuotaTestCase):
         self.flags(instances=10, group='quota')
         self.assert_exactly_ten_of_twenty()
 
+    @functional.slow
     @base.race
     def test_counted_in_placement(self):
         self.flags(cores=10, count_usage_from_placement=True, group='quota')
         self.assert_exactly_ten_of_twenty()
 
+    @functional.slow
     @base.race
     def test_counted_by_unified_limits(self):
         self.use_unified_limits(**{'class:VCPU': 10})

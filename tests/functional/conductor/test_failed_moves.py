@@ -18,6 +18,7 @@ from nova.scheduler import utils as scheduler_utils
 import oslo_messaging as messaging
 
 from nova_saferaces.db import cleanups
+from tests import functional
 from tests.functional import base
 from tests.functional import faults
 from tests.functional.base import HOST
@@ -357,10 +358,12 @@ class Deletes(MoveTestCase):
     def test_at_each_step_of_a_migration(self):
         self.assert_nothing_is_held_after_deletes_in('migrate')
 
+    @functional.slow
     @base.race
     def test_at_each_step_of_a_live_migration(self):
         self.assert_nothing_is_held_after_deletes_in('live', 'forced live')
 
+    @functional.slow
     @base.race
     def test_at_each_step_of_an_evacuation_or_unshelve(self):
         self.assert_nothing_is_held_after_deletes_in(

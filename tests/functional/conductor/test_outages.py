@@ -8,6 +8,7 @@ from nova.conductor import manager
 
 from nova_saferaces.db import cleanups
 from nova_saferaces.db import leases
+from tests import functional
 from tests.functional import base
 from tests.functional import db_faults
 from tests.functional.base import HOST
@@ -135,6 +136,7 @@ class EachStatement(OutageTestCase):
             if response.ok:
                 self._delete_server(response.json()['server'])
 
+    @functional.slow
     def test_a_long_outage_leaves_a_migrating_server_whole(self):
         server = self.boot(hints=self.group)
         path = f'/servers/{server["id"]}/action'

@@ -8,6 +8,7 @@ from nova.tests import fixtures as nova_fixtures
 from nova_saferaces.recovery import burial
 from nova_saferaces.recovery import endings
 from nova_saferaces.recovery import fence
+from tests import functional
 from tests.functional import db_faults
 from tests.functional import faults
 from tests.functional import interleave
@@ -73,6 +74,7 @@ class Boots(base.Recovering):
         self.wait()
         self.assert_ended_cleanly(server)
 
+    @functional.slow
     def test_recovery_may_die_at_any_step(self):
         for owner, step in (
             (endings.Ending, '_read_again'),

@@ -7,6 +7,7 @@ from nova.conductor import manager as conductor_manager
 
 from nova_saferaces.recovery import endings
 from nova_saferaces.recovery import fence
+from tests import functional
 from tests.functional import interleave
 from tests.functional.base import RaceShown
 from tests.functional.base import race
@@ -100,6 +101,7 @@ class LateMessages(Losing):
         self.assert_rolled_back(server, 'unshelve', state)
         self.assert_is_harmless(server, send, 'unshelve_instance')
 
+    @functional.slow
     def test_each_does_harm_without_the_fence(self):
         self.useFixture(
             fixtures.MockPatchObject(fence, 'refuses', lambda *_: False)

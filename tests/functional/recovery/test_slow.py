@@ -10,6 +10,7 @@ import oslo_messaging as messaging
 from nova_saferaces import metrics
 from nova_saferaces.db import leases
 from nova_saferaces.recovery import conductors
+from tests import functional
 from tests.functional import db_faults
 from tests.functional import interleave
 from tests.functional.base import as_on_stock
@@ -145,6 +146,7 @@ class Slow(base.Recovering):
             send()
             self.assert_unharmed(server)
 
+    @functional.slow
     def test_one_paused_worker_of_several(self):
         def one_of_two(answer):
             answer['saferaces']['workers'] = 2

@@ -16,6 +16,7 @@ from oslo_config import cfg
 from nova_saferaces.db import claim_journal
 from nova_saferaces.scheduler import fastpath
 from nova_saferaces.scheduler import turns
+from tests import functional
 from tests.functional import base
 from tests.functional.scheduler import random_cloud
 from tests.functional.scheduler import synthetic
@@ -192,6 +193,7 @@ class InTreePlugins(Comparison):
     def test_a_subset_of_best_hosts(self):
         self.compare(seed=2, host_subset_size=3)
 
+    @functional.slow
     def test_stacking_and_image_properties(self):
         self.compare(
             seed=3, ram_weight_multiplier=-3, image_props_weight_multiplier=2
