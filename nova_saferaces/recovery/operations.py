@@ -67,6 +67,9 @@ CLAIMING = (*MOVES, 'boot', 'unshelve')
 FINDING_KINDS = ('stuck-in-scheduling', 'stuck-operation')
 #: How far back `lately_failed` looks.
 LATELY = datetime.timedelta(hours=1)
+_HAS_FAULT = sa.exists().where(
+    models.InstanceFault.__table__.c.instance_uuid == INSTANCES.c.uuid
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,21 +196,25 @@ def read(every: cells.AllCells, uuids: Collection[str]) -> list[Operation]:
 def lately_failed(every: cells.AllCells) -> dict[str, datetime.datetime]:
     """Servers that may hold the wrong allocations, and when they changed.
 
-    A host does not report that it failed to free a migration, so this also
-    has those that moved with success.
+    A host does not report that it failed to free an allocation, so this also
+    has those that moved, were offloaded, or failed to build on a host.
     """
     since = timeutils.utcnow() - LATELY
-    failed = (
-        sa.select(INSTANCES.c.uuid, INSTANCES.c.updated_at)
-        .where(INSTANCES.c.updated_at > since)
-        .where(
-            sa.exists().where(
-                ACTIONS.c.instance_uuid == INSTANCES.c.uuid,
-                ACTIONS.c.updated_at > since,
-                ACTIONS.c.message == 'Error',
-                ACTIONS.c.action.in_(sorted(_ALL_NAMES)),
-            )
-        )
+    has_failed = sa.exists().where(
+        ACTIONS.c.instance_uuid == INSTANCES.c.uuid,
+        ACTIONS.c.updated_at > since,
+        ACTIONS.c.message == 'Error',
+        ACTIONS.c.action.in_(sorted(_ALL_NAMES)),
+    )
+    state = INSTANCES.c.vm_state
+    has_left_its_host = sa.and_(
+        INSTANCES.c.deleted == 0,
+        INSTANCES.c.host.is_(None),
+        # A build with no fault was dropped, and must be fenced first.
+        (state == 'shelved_offloaded') | ((state == 'error') & _HAS_FAULT),
+    )
+    failed = sa.select(INSTANCES.c.uuid, INSTANCES.c.updated_at).where(
+        INSTANCES.c.updated_at > since, has_left_its_host | has_failed
     )
     moved = sa.select(MIGRATIONS.c.instance_uuid, MIGRATIONS.c.updated_at)
     moved = moved.where(MIGRATIONS.c.updated_at > since)
@@ -250,14 +257,13 @@ def _dropped_builds(every: cells.AllCells) -> list[Operation]:
 
     It records no fault and frees nothing, and their messages may yet come.
     """
-    faults = models.InstanceFault.__table__
     query = sa.select(INSTANCES.c.uuid).where(
         INSTANCES.c.updated_at > timeutils.utcnow() - LATELY,
         INSTANCES.c.deleted == 0,
         INSTANCES.c.vm_state == 'error',
         INSTANCES.c.host.is_(None),
         INSTANCES.c.launched_at.is_(None),
-        ~sa.exists().where(faults.c.instance_uuid == INSTANCES.c.uuid),
+        ~_HAS_FAULT,
     )
     uuids = [uuid for (uuid,) in every.rows(query)]
     records = [
