@@ -8,9 +8,9 @@ about every host, every time.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 import datetime
-from typing import Callable, Optional, TypeVar
+from typing import Callable, Optional, Sequence, TypeVar
 
 from nova import objects
 from nova.scheduler import host_manager
