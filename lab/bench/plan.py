@@ -96,28 +96,28 @@ CASES = {
 #: change the lab come last.
 ROUNDS = {
     14: {
-        'everyday': {STOCK: 100, PROTECTED: 100, FLOOR: 40},
-        'boot': {PROTECTED: 40, STOCK: 40},
+        'everyday': {STOCK: 60, PROTECTED: 60, FLOOR: 40},
+        'boot': {PROTECTED: 20, STOCK: 20},
         'crowd': {STOCK: 1, PROTECTED: 1},
     },
     100: {'busy': {STOCK: 4, PROTECTED: 8}},
     1000: {
         'first': {STOCK: 2, PROTECTED: 2},
-        'everyday': {STOCK: 60, PROTECTED: 60, FLOOR: 40},
+        'everyday': {STOCK: 40, PROTECTED: 40, FLOOR: 40},
         'paused': {PROTECTED: 3},
         'too-large': {STOCK: 20, PROTECTED: 20},
         'filtered': {STOCK: 10, PROTECTED: 10},
         'multi': {STOCK: 2, PROTECTED: 6, FLOOR: 4},
-        'burst': {STOCK: 4, PROTECTED: 12, FLOOR: 4},
+        'burst': {STOCK: 2, PROTECTED: 12, FLOOR: 4},
         'untracked': {STOCK: 4, PROTECTED: 40},
-        'site': {STOCK: 32, PROTECTED: 32},
+        'site': {STOCK: 20, PROTECTED: 20},
         **{
-            name: {STOCK: 8, PROTECTED: 8}
+            name: {STOCK: 6, PROTECTED: 6}
             for name in ('numa', 'pinned', 'pci', 'vgpu')
         },
     },
     10000: {
-        'everyday': {PROTECTED: 200, FLOOR: 40},
+        'everyday': {PROTECTED: 100, FLOOR: 40},
         'huge': {PROTECTED: 2, FLOOR: 2},
         'memory': {PROTECTED: 15},
         'idle': {PROTECTED: 1},
