@@ -12,7 +12,6 @@ from nova import objects
 from nova.scheduler.filters import BaseHostFilter
 
 from nova_saferaces import threads
-from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler.fastpath import purity
 from nova_saferaces.scheduler.fastpath import shortlist
 from nova_saferaces.scheduler.fastpath.host_state import HostState
@@ -44,26 +43,16 @@ class FilterHandler(ranker.FilterHandler):
             else each
             for each in filters
         ]
-        if not (
-            self._shortcuts.are_all_novas(filters) and purity.are_cached(hosts)
-        ):
-            return stock(twins, hosts, spec, index)
         costly = [each for each in filters if purity.is_costly(each, spec)]
-        if costly and (best_of := SHORTLIST.get()):
+        best_of = SHORTLIST.get() if purity.are_cached(hosts) else None
+        if costly and best_of and self._shortcuts.are_all_novas(filters):
             in_turn = [t for t, f in zip(twins, filters) if f not in costly]
             in_turn += [_doing(f, _all_or_none, f) for f in costly[:-1]]
             in_turn.append(_doing(costly[-1], best_of, costly))
             # One may fail on a host that the configured order keeps from it.
             with contextlib.suppress(Exception):
                 return stock(in_turn, hosts, spec, index)
-        # A host that passed for the last server passes, unless it has changed.
-        stamp = _what_changes_between_servers(spec)
-        new = [host for host in hosts if host._passed != stamp]
-        if len(new) < len(hosts):  # Or Nova would log that no host is left.
-            new.append(next(h for h in hosts if h._passed == stamp))
-        for host in stock(twins, new, spec, index) or ():
-            host._passed = stamp
-        return [host for host in hosts if host._passed == stamp]
+        return stock(twins, hosts, spec, index)
 
     def _passing(
         self,
@@ -95,12 +84,3 @@ def _all_or_none(
 ) -> list[HostState]:
     """So that the log names the filter that no host passes."""
     return hosts if any(each.host_passes(h, spec) for h in hosts) else []
-
-
-def _what_changes_between_servers(spec: objects.RequestSpec) -> object:
-    """The parts of a request that choosing a host rewrites."""
-    group = field(spec, 'instance_group')
-    hosts = group.hosts if group and group.policy == 'affinity' else ()
-    # Fitting it to a host settles its page size.
-    cells = field(field(spec, 'numa_topology'), 'cells') or ()
-    return frozenset(hosts), [field(cell, 'pagesize') for cell in cells]

@@ -39,8 +39,7 @@ class HostState(host_manager.HostState):
     pci_stats: stats.PciDeviceStats | None
     limits: dict[str, object]
 
-    # Worked out by filtering and weighing, and dropped when the host changes.
-    _passed: object = None
+    # Worked out by weighing, and dropped when the host changes.
     _weights: Sequence[float] | None = None
 
     def __getattr__(self, name: str) -> Any:  # noqa: ANN401
@@ -58,7 +57,7 @@ class HostState(host_manager.HostState):
         return known[name]
 
     def consume_from_request(self, spec_obj: objects.RequestSpec) -> None:
-        self._passed = self._weights = None
+        self._weights = None
         if spec_obj.numa_topology or field(spec_obj.pci_requests, 'requests'):
             # Nova changes these two in place.
             self.numa_topology, self.pci_stats = copy.deepcopy(
@@ -78,7 +77,7 @@ class HostState(host_manager.HostState):
     ) -> None:
         """Renew, for a new draft, what Nova's own filters write on."""
         self.__dict__.pop('instances', None)
-        self._instance_source, self._passed = instances, None
+        self._instance_source = instances
         self.limits, self.allocation_candidates = dict(self.limits), candidates
 
     def _peek(self, name: str) -> Any:  # noqa: ANN401

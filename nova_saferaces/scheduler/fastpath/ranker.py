@@ -89,4 +89,4 @@ class Ranker(ranker.Ranker):
         self._last.append({**ours, None: options})
 
     def _note_change(self, host: HostState) -> None:
-        host._passed = host._weights = None
+        host._weights = None
