@@ -6,7 +6,6 @@ import collections
 from collections.abc import Collection, Iterable, Iterator
 import contextlib
 import threading
-import time
 from typing import Any
 
 from nova import objects
@@ -19,7 +18,6 @@ from oslo_log import log as logging
 import sqlalchemy as sa
 
 from nova_saferaces import conf
-from nova_saferaces import threads
 from nova_saferaces.compat import releases
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import engine
@@ -53,7 +51,6 @@ class HostManager(host_manager.HostManager):
         self._watcher = (
             aggregates.Watcher() if switches.verify_aggregates else None
         )
-        self._view_checks = threads.SingleFlight[Any]()
         self._published: aggregates.View | None = None
         self._this_thread = threading.local()
         # Guards Nova's aggregate maps, while they follow the fanouts.
@@ -75,14 +72,19 @@ class HostManager(host_manager.HostManager):
             getattr(type(self), name) is getattr(HostManager, name)
             for name in _BYPASSED_BY_CACHE
         )
-        self.host_source: interfaces.HostSource = (
-            fastpath.HostSource(self, self.runs_site_code, is_subclassed)
+        self.host_source: interfaces.HostSource = hosts.HostSource(
+            self, self.runs_site_code
+        )
+        # A subclass may override how states are got, so it gets the cache's
+        # only through `get_host_states_by_uuids`.
+        self._state_source: interfaces.HostSource = (
+            fastpath.HostSource(self, self.runs_site_code)
             if uses_cache
-            else hosts.HostSource(self, self.runs_site_code)
+            else self.host_source
         )
         self.candidate_source: interfaces.CandidateSource = (
             fastpath.CandidateSource(self, switches)
-            if uses_cache or CONF.saferaces.candidate_reuse
+            if CONF.saferaces.candidate_reuse
             else candidates.CandidateSource(self, switches)
         )
         self.ranker_class = ranker.Ranker
@@ -91,6 +93,7 @@ class HostManager(host_manager.HostManager):
         #: The classes that are asked about every host, if others are not.
         self.plain_plugins: list[str] = []
         if uses_cache and not is_subclassed:
+            self.host_source = self._state_source
             self.ranker_class = fastpath.Ranker
             handlers = fastpath.Ranker.handlers(shortcuts)
             self.filter_handler, self.weight_handler = handlers
@@ -128,26 +131,22 @@ class HostManager(host_manager.HostManager):
         compute_uuids: Collection[str] | None,
         spec_obj: objects.RequestSpec,
     ) -> Iterable[host_manager.HostState]:
-        with self.current_view(time.monotonic()) as view:
-            return self.host_source.host_states(
-                context, compute_uuids, spec_obj, view
-            )
+        with self.current_view():
+            source = self._state_source
+            return source.host_states(context, compute_uuids, spec_obj)
 
     # Cells and aggregates
 
     @contextlib.contextmanager
-    def current_view(self, since: float) -> Iterator[aggregates.View | None]:
+    def current_view(self) -> Iterator[aggregates.View | None]:
         """Check cells and aggregates once, for all this thread does within.
 
-        A check that another request began after `since` will do. There is no
-        view if aggregates follow Nova's fanouts.
+        There is no view if aggregates follow Nova's fanouts.
         """
         if hasattr(self._this_thread, 'view'):
             yield self._this_thread.view
             return
-        self._this_thread.view = self._view_checks.share(
-            self._check_view, hosts.fresh_since(since)
-        )
+        self._this_thread.view = self._check_view()
         try:
             yield self._this_thread.view
         finally:

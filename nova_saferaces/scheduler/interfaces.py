@@ -53,7 +53,6 @@ class HostSource(Protocol):
         context: RequestContext,
         compute_uuids: Collection[str] | None,
         spec: objects.RequestSpec,
-        aggregates: View | None,
     ) -> Iterable[HostState]:
         """The answer to Nova's `HostManager.get_host_states_by_uuids`."""
 

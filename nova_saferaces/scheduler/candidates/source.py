@@ -8,8 +8,10 @@ import time
 
 from nova import objects
 from nova.scheduler.host_manager import HostManager
+from nova.scheduler.utils import ResourceRequest
 
 from nova_saferaces import conf
+from nova_saferaces import threads
 from nova_saferaces.claims import request as requests
 from nova_saferaces.claims.inflight import InFlight
 from nova_saferaces.scheduler.aggregates import View
@@ -29,18 +31,44 @@ class CandidateSource:
         server_count: int,
         aggregates: View | None,
     ) -> Search:
-        context, in_flight = scheduling.request.context, None
-        accounted = {entry.id for entry in scheduling.unconfirmed}
-        if scheduling.group or self._counts_claims:
-            in_flight = InFlight(context, cells=self._cells_to_ask(scheduling))
-            accounted |= in_flight.accounted
         queries = offers.queries_for(
-            context, spec, self._manager, scheduling.limit
+            scheduling.request.context, spec, self._manager, scheduling.limit
         )
-        candidates = offers.ask_placement(context, queries, accounted)
-        if in_flight:
-            in_flight.drop_finished(tidy=not scheduling.is_dry_run)
-        return Search(in_flight, time.monotonic(), lambda: candidates)
+        search = self._search(scheduling, queries, server_count, aggregates)
+        if search.in_flight:  # While placement works.
+            search.in_flight.drop_finished(tidy=not scheduling.is_dry_run)
+        search.checked_at = time.monotonic()
+        return search
+
+    def _search(
+        self,
+        scheduling: Scheduling,
+        queries: list[ResourceRequest],
+        server_count: int,
+        aggregates: View | None,
+    ) -> Search:
+        context = scheduling.request.context
+        in_flight = self._in_flight(scheduling)
+        accounted = {entry.id for entry in scheduling.unconfirmed}
+        accounted.update(in_flight.accounted if in_flight else ())
+
+        def ask() -> offers.Candidates:
+            context.update_store()  # For the request ID in log lines.
+            return offers.ask_placement(context, queries, accounted)
+
+        try:
+            answer = threads.start(ask)
+        except RuntimeError:  # The process has no thread to spare.
+            answer = threads.run_here(ask)
+        return Search(answer.result, in_flight)
+
+    def _in_flight(
+        self, scheduling: Scheduling, look_back: float = 0
+    ) -> InFlight | None:
+        if not (scheduling.group or self._counts_claims):
+            return None
+        cells = self._cells_to_ask(scheduling)
+        return InFlight(scheduling.request.context, look_back, cells)
 
     def _cells_to_ask(
         self, scheduling: Scheduling
@@ -55,17 +83,17 @@ class CandidateSource:
 
 @dataclasses.dataclass
 class Search:
-    """An attempt's query. Only the fast path answers late, or predicts."""
+    """An attempt's query. Only the fast path predicts its answer."""
 
-    #: Other requests' claims, if they are read.
-    in_flight: InFlight | None
-    #: Hosts read after this time show every claim that is not in flight.
-    checked_at: float
     #: Waits for the answer.
     candidates: Callable[[], offers.Candidates]
+    #: Other requests' claims, if they are read.
+    in_flight: InFlight | None
     #: Whether the answer is predicted, and so may lack a host that now fits.
     may_overlook: bool = False
     #: Whether placement has offered these since the request began.
     still_offers: Callable[[list[offers.AllocationRequest]], bool] = (
         dataclasses.field(default_factory=lambda: lambda chosen: True)
     )
+    #: Hosts read after this time show every claim that is not in flight.
+    checked_at: float = 0

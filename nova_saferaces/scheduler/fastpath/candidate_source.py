@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import random
 import time
 from typing import Any
 
-from nova import objects
 from nova.scheduler.host_manager import HostManager
 from nova.scheduler.utils import ResourceRequest
 from oslo_config import cfg
@@ -15,7 +15,6 @@ from oslo_config import cfg
 from nova_saferaces import conf
 from nova_saferaces import errors
 from nova_saferaces import threads
-from nova_saferaces.claims.inflight import InFlight
 from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.candidates import source
@@ -43,51 +42,34 @@ class CandidateSource(source.CandidateSource):
         max_age = CONF.saferaces.candidate_reuse
         # Without these two, an old index could not be put right.
         has_index = switches.verify_aggregates and self._counts_claims
-        self.keeper = (
-            index.Keeper(manager.current_view, max_age)
-            if has_index and max_age
-            else None
-        )
+        self.keeper = index.Keeper(manager, max_age) if has_index else None
         self._predictor: _Predictor | None = None
 
-    def search(
+    def _search(
         self,
         scheduling: Scheduling,
-        spec: objects.RequestSpec,
+        queries: list[ResourceRequest],
         server_count: int,
         aggregates: View | None,
     ) -> source.Search:
-        context, tidy = scheduling.request.context, not scheduling.is_dry_run
-        queries = offers.queries_for(
-            context, spec, self._manager, scheduling.limit
-        )
-        predictor = search = None
         selections = server_count * (1 + scheduling.alternate_count)
         if selections <= _MOST_SELECTIONS and not scheduling.restarts:
             predictor = self._current_predictor(aggregates)
-            search = predictor and predictor.search(scheduling, queries)
-        age = predictor.age() if predictor and search else 0
-        in_flight = None
-        if scheduling.group or self._counts_claims:
-            in_flight = InFlight(context, age, self._cells_to_ask(scheduling))
+            if predictor and (search := predictor.search(scheduling, queries)):
+                age = time.monotonic() - predictor.index.read_at
+                search.in_flight = self._in_flight(scheduling, age)
+                return search
+        asked = super()._search(scheduling, queries, server_count, aggregates)
 
-        def ask() -> offers.Candidates:
-            accounted = {entry.id for entry in scheduling.unconfirmed}
-            accounted.update(in_flight.accounted if in_flight else ())
-            found = offers.ask_placement(context, queries, accounted)
+        def candidates() -> offers.Candidates:
+            found = asked.candidates()
             hosts = aggregates.by_host if aggregates else ()
             is_large = max(len(found.summaries), len(hosts)) >= MIN_HOSTS
-            if is_large and self.keeper and tidy:
+            if is_large and self.keeper and not scheduling.is_dry_run:
                 self.keeper.start()
             return found
 
-        if not search:
-            answer = recheck.in_background(context, ask)
-            search = source.Search(None, 0, answer.result)
-        if in_flight:  # While placement works.
-            in_flight.drop_finished(tidy)
-        search.in_flight, search.checked_at = in_flight, time.monotonic()
-        return search
+        return source.Search(candidates, asked.in_flight)
 
     def _current_predictor(self, aggregates: View | None) -> _Predictor | None:
         now = self.keeper and aggregates and self.keeper.current(aggregates)
@@ -108,11 +90,11 @@ class _Predictor:
         self.next = start
         start %= len(now.trees) or 1
         self._trees = now.trees[start:] + now.trees[:start]
-        self._recheck = recheck.Recheck()
+        # Requests that arrive together share these two kinds of work.
+        self._rechecks: dict[tuple[str, bool], threads.SingleFlight] = (
+            collections.defaultdict(threads.SingleFlight)
+        )
         self._predictions = threads.SingleFlight[offers.Candidates]()
-
-    def age(self) -> float:
-        return time.monotonic() - self.index.read_at
 
     def search(
         self, scheduling: Scheduling, queries: list[ResourceRequest]
@@ -123,25 +105,29 @@ class _Predictor:
         if not all(each.is_modelled(self.index) for each in models):
             return None
         self.next += _STRIDE
+        context = scheduling.request.context
+        has_aggregates = 'member_of' in texts[0]
 
         def predict() -> offers.Candidates:
             answers = [each.answer(self._trees) for each in models]
             return offers.Candidates(queries, answers, self.index.accounted)
 
-        def still_offers(chosen: list[offers.AllocationRequest]) -> bool:
-            known: Any = found.summaries
-            used = {uuid for each in chosen for uuid in each['allocations']}
-            used.update([known[uuid]['root_provider_uuid'] for uuid in used])
+        def current(uuid: str) -> providers.Provider:
             recent = search.in_flight.recent if search.in_flight else ()
             journal = (e for e in recent if e.id not in found.accounted)
+            is_claimed = any(uuid in entry.facts.claim for entry in journal)
+            return self._rechecks[uuid, has_aggregates].share(
+                lambda: recheck.current(
+                    context, uuid, known[uuid], has_aggregates, is_claimed
+                ),
+                scheduling.began,
+            )
+
+        def still_offers(chosen: list[offers.AllocationRequest]) -> bool:
+            used = {uuid for each in chosen for uuid in each['allocations']}
+            used.update([known[uuid]['root_provider_uuid'] for uuid in used])
             try:
-                now = self._recheck.since(
-                    scheduling.began,
-                    scheduling.request.context,
-                    {uuid: known[uuid] for uuid in used},
-                    models[0].has_aggregates,
-                    {uuid for e in journal for uuid in e.facts.claim},
-                )
+                now = {uuid: current(uuid) for uuid in used}
             except errors.ConcurrentChange:
                 return False
             # A second query offers pinned CPUs as VCPU, but only where there
@@ -149,5 +135,6 @@ class _Predictor:
             return all(models[0].has(each, now) for each in chosen)
 
         found = self._predictions.share(predict, -math.inf, texts)
-        search = source.Search(None, 0, lambda: found, True, still_offers)
+        known: Any = found.summaries
+        search = source.Search(lambda: found, None, True, still_offers)
         return search if found.summaries else None

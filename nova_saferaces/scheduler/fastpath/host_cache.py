@@ -48,6 +48,8 @@ _BUILDER = 'nova.scheduler.host_manager:HostState._update_from_compute_node'
 _CAN_DIGEST = ('mysql', 'mariadb')
 # Seconds after which the cache starts empty, to be rid of deleted nodes.
 _LIFETIME = 24 * 3600
+# A shared reading is at most so many seconds old, or hosts would seem down.
+_FRESH_FOR = 2
 
 
 def _text(*columns: sa.ColumnElement) -> sa.ColumnElement:
@@ -57,34 +59,24 @@ def _text(*columns: sa.ColumnElement) -> sa.ColumnElement:
     )
 
 
-class _Rows:
-    """Statements are built once: that costs more than running them."""
-
-    def __init__(self, *columns: sa.ColumnElement) -> None:
-        key = _NODES.c.uuid
-        query = sa.select(*columns).select_from(_JOINED)
-        self._all = query = query.where(_NODES.c.deleted == 0)
-        self._some = query.where(key.in_(sa.bindparam('keys', expanding=True)))
-
-    def read(
-        self, conn: sa.engine.Connection, keys: Collection[str] | None
-    ) -> list[sa.Row]:
-        if keys is None:
-            return conn.execute(self._all).all()
-        return [
-            row
-            for chunk in engine.chunks(keys)
-            for row in conn.execute(self._some, {'keys': list(chunk)}).all()
-        ]
+def _select(
+    conn: sa.engine.Connection, query: sa.Select, uuids: Collection[str] | None
+) -> list[sa.Row]:
+    if uuids is None:
+        return conn.execute(query).all()
+    query = query.where(_NODES.c.uuid.in_(engine.many('uuids')))
+    chunks = ({'uuids': chunk} for chunk in engine.chunks(uuids))
+    return [row for each in chunks for row in conn.execute(query, each).all()]
 
 
 # A checksum of the other columns, then the ticking ones. `updated_at` alone
 # would not do: it has whole seconds, from many clocks.
 _STEADY = [c for c in (*_NODES.c, *_SERVICE) if c not in set(_TICKING)]
 _MARK = _text(sa.func.crc32(_text(*_STEADY)), *_TICKING)
-_MARKS = _Rows(_NODES.c.uuid, _MARK)
-_MARKED_ROWS = _Rows(*_NODES.c, *_SERVICE, _MARK)
-_ROWS = _Rows(*_NODES.c, *_SERVICE)
+_LIVE = sa.select().select_from(_JOINED).where(_NODES.c.deleted == 0)
+_MARKS = _LIVE.add_columns(_NODES.c.uuid, _MARK)
+_ROWS = _LIVE.add_columns(*_NODES.c, *_SERVICE)
+_MARKED_ROWS = _ROWS.add_columns(_MARK)
 
 
 class _Cached(NamedTuple):
@@ -131,13 +123,15 @@ class CellCache:
     ) -> tuple[dict[str, _Cached | None], list[tuple[object, sa.Row]]]:
         """What the cache can answer, and the others' versions and rows."""
         if conn.dialect.name not in _CAN_DIGEST:
-            return {}, [(tuple(r), r) for r in _ROWS.read(conn, node_uuids)]
+            rows = _select(conn, _ROWS, node_uuids)
+            return {}, [(tuple(row), row) for row in rows]
         found = {
             uuid: self._as_marked(self._nodes.get(uuid), mark)
-            for uuid, mark in _MARKS.read(conn, node_uuids)
+            for uuid, mark in _select(conn, _MARKS, node_uuids)
         }
         changed = [uuid for uuid, cached in found.items() if not cached]
-        return found, [(r[-1], r) for r in _MARKED_ROWS.read(conn, changed)]
+        rows = _select(conn, _MARKED_ROWS, changed)
+        return found, [(row[-1], row) for row in rows]
 
     def _as_marked(self, cached: _Cached | None, mark: str) -> _Cached | None:
         """None if the state must be built anew."""
@@ -199,22 +193,10 @@ class HostCache:
         node_uuids: Collection[str] | None,
         since: float,
     ) -> list[HostState]:
-        """As they were after `since`. They are shared, so copy them."""
-        wanted = (
-            frozenset(cell.uuid for cell in cells),
-            None if node_uuids is None else frozenset(node_uuids),
-        )
-        return self._reads.share(
-            lambda: self._read(context, cells, node_uuids), since, wanted
-        )
+        """As they were after `since`. They are shared, so copy them.
 
-    def _read(
-        self,
-        context: RequestContext,
-        cells: Collection[objects.CellMapping],
-        node_uuids: Collection[str] | None,
-    ) -> list[HostState]:
-        """As in Nova, a cell that does not answer has no hosts."""
+        As in Nova, a cell that does not answer has no hosts.
+        """
         if time.monotonic() - self._emptied_at > _LIFETIME:
             self._cells, self._emptied_at = {}, time.monotonic()
 
@@ -225,12 +207,17 @@ class HostCache:
             )
             return cache.current(cell_context, node_uuids)
 
-        answers = cell_dbs.scatter(
-            context, cells, read, nova_context.CELL_TIMEOUT
-        )
-        for cell_uuid in {cell.uuid for cell in cells} - answers.keys():
-            LOG.warning('Cell %s gave no compute nodes', cell_uuid)
-        return [state for states in answers.values() for state in states]
+        def read_all() -> list[HostState]:
+            timeout = nova_context.CELL_TIMEOUT
+            answers = cell_dbs.scatter(context, cells, read, timeout)
+            for uuid in cell_uuids - answers.keys():
+                LOG.warning('Cell %s gave no compute nodes', uuid)
+            return [state for states in answers.values() for state in states]
+
+        cell_uuids = frozenset(cell.uuid for cell in cells)
+        nodes = None if node_uuids is None else frozenset(node_uuids)
+        since = max(since, time.monotonic() - _FRESH_FOR)
+        return self._reads.share(read_all, since, (cell_uuids, nodes))
 
 
 def _time(text: str) -> datetime.datetime | None:

@@ -23,11 +23,8 @@ from nova_saferaces.scheduler.hosts import source
 
 
 class HostSource(source.HostSource):
-    def __init__(
-        self, manager: HostManager, runs_site_code: bool, is_subclassed: bool
-    ) -> None:
+    def __init__(self, manager: HostManager, runs_site_code: bool) -> None:
         super().__init__(manager, runs_site_code)
-        self._is_subclassed = is_subclassed
         self._cache = host_cache.HostCache()
 
     def read(
@@ -38,9 +35,6 @@ class HostSource(source.HostSource):
         since: float,
         aggregates: View | None,
     ) -> copies.Hosts:
-        if self._is_subclassed:  # It may override how states are got.
-            hosts = super().read(context, spec, search, since, aggregates)
-            return _CheaplyCopiedHosts(hosts.states.values(), True)
         offered = search.candidates().summaries.keys()
         if not offered:
             return copies.Hosts((), self._runs_site_code)
@@ -51,10 +45,10 @@ class HostSource(source.HostSource):
         context: RequestContext,
         compute_uuids: Collection[str] | None,
         spec: objects.RequestSpec,
-        aggregates: View | None,
     ) -> Iterable[HostState]:
         now, memo = time.monotonic(), copies.Memo()
-        hosts = self._read(context, spec, compute_uuids, now, aggregates)
+        # No view, since a subclass may override how aggregates are got.
+        hosts = self._read(context, spec, compute_uuids, now, None)
         states = [
             hosts.working_copy(state, [], hosts.lists.of, memo)
             for state in hosts.all_states
@@ -71,42 +65,18 @@ class HostSource(source.HostSource):
     ) -> CachedHosts:
         manager = self._manager
         cells = requests.cells_for(spec, manager.enabled_cells)
-        states = self._cache.host_states(
-            context, cells, node_uuids, source.fresh_since(since)
-        )
+        states = self._cache.host_states(context, cells, node_uuids, since)
         lists = instance_lists.InstanceLists(context, cells, states, manager)
         return CachedHosts(
             states,
             self._runs_site_code,
             lists,
-            # A subclass may override how a host's aggregates are got.
-            None if self._is_subclassed else aggregates,
+            aggregates,
             manager._get_aggregates_info,
         )
 
 
-class _CheaplyCopiedHosts(copies.Hosts):
-    def working_copy(
-        self,
-        state: HostState,
-        candidates: list[AllocationRequest],
-        instances: copies.InstanceSource,
-        memo: copies.Memo,
-    ) -> HostState:
-        if type(state) is not host_state.HostState:
-            return super().working_copy(state, candidates, instances, memo)
-        twin = state._copy()
-        twin._offer(candidates, instances)
-        self._give_aggregates(twin)
-        if self._runs_site_code:
-            twin._isolate(memo)
-        return twin
-
-    def _give_aggregates(self, twin: host_state.HostState) -> None:
-        """These states have them already."""
-
-
-class CachedHosts(_CheaplyCopiedHosts):
+class CachedHosts(copies.Hosts):
     """The cache's own states, which lack aggregates and instances."""
 
     def __init__(
@@ -131,8 +101,19 @@ class CachedHosts(_CheaplyCopiedHosts):
         only = wanted - ignored
         return lambda host: lists.of(host, only) if only else {}
 
-    def _give_aggregates(self, twin: host_state.HostState) -> None:
+    def working_copy(
+        self,
+        state: host_state.HostState,
+        candidates: list[AllocationRequest],
+        instances: copies.InstanceSource,
+        memo: copies.Memo,
+    ) -> HostState:
+        twin = state._copy()
+        twin._offer(candidates, instances)
         if self.view:
             twin.aggregates = list(self.view.by_host.get(twin.host, ()))
         else:
             twin.aggregates = self._aggregates_of(twin.host)
+        if self._runs_site_code:
+            twin._isolate(memo)
+        return twin

@@ -14,11 +14,11 @@ import os
 import struct
 import tempfile
 import time
-from typing import Callable, ContextManager, Optional
 import weakref
 import zlib
 
 from nova import context as nova_context
+from nova.scheduler.host_manager import HostManager
 from oslo_log import log as logging
 
 from nova_saferaces import error_messages
@@ -37,15 +37,12 @@ _PAUSE_A_TREE = 0.003
 # When the index was read, and its length and checksum.
 _HEADER = struct.Struct('dQI')
 
-#: The host manager's `current_view`.
-ViewSource = Callable[[float], ContextManager[Optional[View]]]
-
 
 class Keeper:
     """Make it before the workers fork."""
 
-    def __init__(self, view: ViewSource, max_age: float) -> None:
-        self._view, self._max_age = view, max_age
+    def __init__(self, manager: HostManager, max_age: float) -> None:
+        self._manager, self._max_age = manager, max_age
         self._index: providers.Index | None = None
         self._reader = providers.Reader()
         self._thread = threads.OneAtATime('provider index')
@@ -69,7 +66,7 @@ class Keeper:
     def refresh(self) -> providers.Index:
         context = nova_context.get_admin_context()
         with outages.not_waiting(), cells.in_background():
-            with self._view(time.monotonic()) as view:
+            with self._manager.current_view() as view:
                 assert view
                 self._index = index = self._reader.read(context, view)
         if self._file:

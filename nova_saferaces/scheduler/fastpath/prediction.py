@@ -113,7 +113,6 @@ class Query:
         for each in (self._root, *self._groups.values()):
             self._names.update(each.required, each.forbidden)
             self._names.update(each.not_member_of, *each.member_of)
-        self.has_aggregates = 'member_of' in text
 
     def is_modelled(self, index: providers.Index) -> bool:
         """Not if groups compete for a provider, or a class is shared."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-import time
 
 from nova import objects
 from nova.context import RequestContext
@@ -13,9 +12,6 @@ from nova.scheduler.host_manager import HostState
 from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.candidates.source import Search
 from nova_saferaces.scheduler.hosts.copies import Hosts
-
-# A shared reading is at most so many seconds old, or hosts would seem down.
-_FRESH_FOR = 2
 
 
 class HostSource:
@@ -41,13 +37,7 @@ class HostSource:
         context: RequestContext,
         compute_uuids: Collection[str] | None,
         spec: objects.RequestSpec,
-        aggregates: View | None,
     ) -> Iterable[HostState]:
         return HostManager.get_host_states_by_uuids(
             self._manager, context, compute_uuids, spec
         )
-
-
-def fresh_since(not_before: float) -> float:
-    """The earliest time at which a reading that is to be shared may begin."""
-    return max(not_before, time.monotonic() - _FRESH_FOR)

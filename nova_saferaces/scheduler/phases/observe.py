@@ -45,7 +45,7 @@ class Observer:
     def observe(self, scheduling: Scheduling, unplaced: Servers) -> Snapshot:
         context = scheduling.request.context
         spec = scheduling.request.spec.obj_clone()
-        with self._host_manager.current_view(scheduling.began) as aggregates:
+        with self._host_manager.current_view() as aggregates:
             search = self._candidates.search(
                 scheduling, spec, len(unplaced), aggregates
             )

@@ -80,7 +80,7 @@ class Replay:
         request = requests.Request(context, spec, [spec.instance_uuid])
         scheduling = self._observer.begin(request, alternate_count=0)
         scheduling.is_dry_run = True
-        with self._hosts.current_view(scheduling.began):
+        with self._hosts.current_view():
             self._hosts.enabled_cells = [
                 cell
                 for cell in self._hosts.enabled_cells

@@ -1,5 +1,4 @@
 import functools
-import time
 
 from nova import objects
 from nova.db.api import api as api_db
@@ -115,7 +114,7 @@ class Fanouts(base.Cloud):
         for host in self.hosts:
             self.change('add_host', host)
         host_manager = self.schedulers[0].manager.host_manager
-        with host_manager.current_view(time.monotonic()) as first:
+        with host_manager.current_view() as first:
             pass
         selects = []
 
@@ -123,7 +122,7 @@ class Fanouts(base.Cloud):
             selects.extend([statement] * ('FROM' in statement))
 
         sa.event.listen(api_db.get_engine(), 'before_cursor_execute', note)
-        with host_manager.current_view(time.monotonic()) as second:
+        with host_manager.current_view() as second:
             pass
 
         self.assertIs(first, second)

@@ -77,22 +77,6 @@ class Sharing(synthetic.Cloud):
         self.flags(ram_weight_multiplier=-1, group='filter_scheduler')
         self.assertEqual(['c', 'b', 'a'], self.offered())
 
-    def test_an_aggregate_check_from_before_a_request_is_not_shared(self):
-        gate = interleave.Gate()
-        self.wrap(type(self.ours.host_manager), '_check_view', gate.after)
-        earlier = interleave.start(self.states)
-        gate.wait_until_reached()
-        self.add_aggregate(['c'], ram_weight_multiplier='2')
-
-        def let_it_end(real, *args):
-            gate.open()
-            earlier.result(60)
-            return real(*args)
-
-        self.wrap(observe.Observer, 'observe', let_it_end)
-
-        self.assertEqual(['c', 'a', 'b'], self.offered())
-
     def test_a_claim_that_lands_after_anothers_reading_is_not_missed(self):
         (server,) = base.new_uuids(1)
         self.select(self.spec(), [server])
