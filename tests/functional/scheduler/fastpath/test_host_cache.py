@@ -194,7 +194,7 @@ class WithRows(Freshness, Cached):
             came.release()
             return real(*args)
 
-        self.wrap(host_cache.HostCache, '_read', read)
+        self.wrap(host_cache.cell_dbs, 'scatter', read)
         self.wrap(host_cache.HostCache, 'host_states', share)
         self.useFixture(fixtures.MockPatchObject(threads, '_SHARING_WAIT', 60))
         first = interleave.start(self.states)

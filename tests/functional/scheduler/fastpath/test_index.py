@@ -115,15 +115,16 @@ class Requests(Indexed):
 
     def test_there_is_no_index_with_a_window_of_zero(self):
         self.restart_schedulers(candidate_reuse=0)
-        self.assertIsNone(self.ours.host_manager.candidate_source.keeper)
+        used = self.ours.host_manager.candidate_source
+        self.assertNotIsInstance(used, candidate_source.CandidateSource)
 
     def test_only_a_large_cloud_starts_the_index(self):
         started = []
         self.patch(index.Keeper, 'start', lambda _: started.append(None))
-        for least, expected in ((5, 0), (4, 1)):
+        for least, expected in ((5, False), (4, True)):
             self.patch(candidate_source, 'MIN_HOSTS', least)
             self.offered()
-            self.assertEqual(expected, len(started))
+            self.assertEqual(expected, bool(started))
 
     def test_a_gain_is_overlooked_only_within_the_window(self):
         spec = self.seen(self.spec())

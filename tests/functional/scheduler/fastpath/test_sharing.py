@@ -81,11 +81,11 @@ class Sharing(synthetic.Cloud):
         (server,) = base.new_uuids(1)
         self.select(self.spec(), [server])
 
-        def land(real, *args):
+        def land(real, *args, **kwargs):
             self.states(uuids=[node.uuid for node in self.nodes.values()])
             self.add_server('a', uuid=server)
             self.update_node('a', free_ram_mb=4000)
-            return real(*args)
+            return real(*args, **kwargs)
 
         self.wrap(inflight.InFlight, 'drop_finished', land)
 
