@@ -17,6 +17,7 @@ def collect_less_often() -> None:
         # Nova's objects are cycles, and cached ones die old: the older
         # generations must not be left a hundred times as long.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 1, 1)
+        gc.freeze()  # Nova's modules, which are most of the heap.
 
 
 def share_one_arena() -> None:

@@ -51,3 +51,14 @@ class ArenaTest(unittest.TestCase):
         self.assertEqual(
             3, arenas('tuned', GLIBC_TUNABLES='glibc.malloc.arena_max=3')
         )
+
+
+class CollectorTest(unittest.TestCase):
+    def test_what_was_loaded_at_the_start_is_not_scanned_again(self):
+        script = (
+            'import gc; from nova_saferaces.scheduler import memory; '
+            'loaded = []; memory.collect_less_often(); '
+            'print(any(each is loaded for each in gc.get_objects()))'
+        )
+        said = subprocess.check_output([sys.executable, '-c', script])
+        self.assertEqual(b'False', said.strip())
