@@ -55,6 +55,9 @@ class InFlight:
         self.recent = self._read()
         #: Entries that any later answer from placement accounts for.
         self.accounted = _not_pending(self.recent)
+        # These are kept, so that later reads need not look back so far.
+        self._kept = {e.id: e for e in self.recent if e.id in self.accounted}
+        self._horizon += look_back
 
     def drop_finished(self, tidy: bool = True) -> list[claim_journal.Entry]:
         """Find the entries still in flight, and keep them in `entries`."""
@@ -98,6 +101,8 @@ class InFlight:
             if entry.id not in self._done_with
             and entry.state != claim_journal.ABANDONED
         ]
+        read = {entry.id: entry for entry in self.recent}
+        self.recent = list({**self._kept, **read}.values())
         return [entry for entry in self.entries if entry.id not in known]
 
     def _read(self) -> list[claim_journal.Entry]:

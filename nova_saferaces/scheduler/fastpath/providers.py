@@ -85,10 +85,9 @@ class Reader:
         recount = changed | self._lately_changed
         aggregates = [each.uuid for each in view.by_id.values()]
         is_thorough = began >= self._thorough_due
-        calls = len(recount) + 3 * (len(listed) - len(known))
-        in_bulk = len(listed) / _PROVIDERS_A_CALL + len(aggregates)
-        if is_thorough or calls > in_bulk:
-            reading.in_bulk(listed, aggregates)
+        calls = len(recount) + 2 * (len(listed) - len(known))
+        if is_thorough or calls > len(listed) / _PROVIDERS_A_CALL:
+            reading.in_bulk(listed if is_thorough else (), aggregates)
         for uuid, generation in listed.items():
             last = known.get(uuid)
             root = last and last['root_provider_uuid']
@@ -132,9 +131,10 @@ class Reading:
         return {p['uuid']: p['generation'] for p in body['resource_providers']}
 
     def in_bulk(self, uuids: Collection[str], aggregates: list[str]) -> None:
+        """Every summary, and the aggregates of these providers."""
         self._summaries = self.get(_NEARLY_ALL)['provider_summaries']
         self._aggregates = {uuid: [] for uuid in uuids}
-        for aggregate in aggregates:
+        for aggregate in aggregates if uuids else ():
             for uuid in self.generations(f'?member_of={aggregate}'):
                 self._aggregates.get(uuid, []).append(aggregate)
 

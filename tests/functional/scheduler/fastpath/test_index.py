@@ -13,6 +13,7 @@ from nova import exception
 from nova.virt import hardware
 
 from nova_saferaces import errors
+from nova_saferaces.claims import inflight
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.scheduler.fastpath import candidate_source
 from nova_saferaces.scheduler.fastpath import index
@@ -312,6 +313,15 @@ class Requests(Indexed):
         )
         self.assertEqual(0, self.wire.conflicts())
 
+    def test_a_claim_that_has_landed_since_the_reading_still_takes_room(self):
+        self.patch(inflight, '_COMMIT_LAG', 0)
+        self.patch(inflight, '_MOMENT', 0)
+        spec = self.seen(self.spec(self.make_flavor(vcpus=6)))
+        (server,) = base.new_uuids(1)
+        self.select(spec, [server])
+        self.add_server('a', uuid=server)
+        self.assertEqual(['b', 'c', 'd'], self.predicted(spec))
+
 
 class Refreshing(Indexed):
     def fill(self, host):
@@ -337,6 +347,15 @@ class Refreshing(Indexed):
         self.refresh_index()
         urls = [url for _, url, _ in self.wire.calls]
         self.assertEqual(['/resource_providers', '/traits'], urls)
+
+    def test_a_claim_costs_no_listing_of_aggregates(self):
+        self.zone('abcd')
+        for _ in range(3):
+            self.refresh_index()
+        self.select(self.spec(), base.new_uuids(1))
+        self.wire.calls.clear()
+        self.refresh_index()
+        self.assertEqual(0, self.wire.count(lambda _, u: 'member_of' in u))
 
     def test_gains_are_read_without_a_query(self):
         zone = self.zone('bcd')
