@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 import contextlib
-import copy
 import functools
 import itertools
+import logging
 
+from nova import filters as nova_filters
 from nova import objects
 from nova.scheduler.filters import BaseHostFilter
 
@@ -22,7 +23,8 @@ SHORTLIST: threads.Current[shortlist.Shortlist] = threads.Current()
 
 
 class FilterHandler(ranker.FilterHandler):
-    """Gives Nova's handler copies of the filters, which take shortcuts."""
+    """Nova's handler lists the hosts after each filter, which takes longer
+    than filtering. So it runs only for its log, and is given the verdicts."""
 
     def __init__(self, shortcuts: purity.Shortcuts) -> None:
         super().__init__()
@@ -36,23 +38,34 @@ class FilterHandler(ranker.FilterHandler):
         index: int = 0,
     ) -> list[HostState] | None:
         hosts, filters, spec = list(objs), list(filters), spec_obj
-        stock = super().get_filtered_objects
-        twins = [
-            _doing(each, self._passing, each)
-            if self._shortcuts.has_keys(each)
-            else each
-            for each in filters
-        ]
         costly = [each for each in filters if purity.is_costly(each, spec)]
         best_of = SHORTLIST.get() if purity.are_cached(hosts) else None
         if costly and best_of and self._shortcuts.are_all_novas(filters):
-            in_turn = [t for t, f in zip(twins, filters) if f not in costly]
+            in_turn = [each for each in filters if each not in costly]
             in_turn += [_doing(f, _all_or_none, f) for f in costly[:-1]]
             in_turn.append(_doing(costly[-1], best_of, costly))
             # One may fail on a host that the configured order keeps from it.
             with contextlib.suppress(Exception):
-                return stock(in_turn, hosts, spec, index)
-        return stock(twins, hosts, spec, index)
+                return self._run(in_turn, hosts, spec, index)
+        return self._run(filters, hosts, spec, index)
+
+    def _run(
+        self,
+        filters: list[BaseHostFilter],
+        hosts: list[HostState],
+        spec: objects.RequestSpec,
+        index: int,
+    ) -> list[HostState] | None:
+        left: list[HostState] | None = hosts
+        replays = []
+        for each in filters:
+            if left and each.run_filter_for_index(index):
+                passed = self._passing(each, list(left), spec)
+                left = None if passed is None else list(passed)
+                replays.append(_doing(each, lambda known, *_: known, left))
+        if not left or nova_filters.LOG.isEnabledFor(logging.DEBUG):
+            super().get_filtered_objects(replays, hosts, spec, index)
+        return left
 
     def _passing(
         self,
@@ -72,10 +85,10 @@ class FilterHandler(ranker.FilterHandler):
 
 
 def _doing(
-    host_filter: BaseHostFilter, work: Callable[..., object], first: object
+    each: BaseHostFilter, work: Callable[..., object], first: object
 ) -> BaseHostFilter:
-    twin = copy.copy(host_filter)
-    twin.filter_all = functools.partial(work, first)
+    twin = object.__new__(type(each))  # A site's may not be copyable.
+    vars(twin).update(vars(each), filter_all=functools.partial(work, first))
     return twin
 
 

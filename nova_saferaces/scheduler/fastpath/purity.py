@@ -67,9 +67,6 @@ class Shortcuts:
         """These, and all that were enabled at start-up."""
         return not self.sites and all(map(self.is_novas, plugins))
 
-    def has_keys(self, plugin: object) -> bool:
-        return bool(self._makers.get(type(plugin)))
-
     def keys(
         self, plugin: object, spec: objects.RequestSpec, hosts: list[HostState]
     ) -> Keys:

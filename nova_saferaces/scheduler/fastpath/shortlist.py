@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
+import dataclasses
 import functools
 import random
 
@@ -28,14 +29,11 @@ CONF = cfg.CONF
 _SAMPLE = 50
 
 
+@dataclasses.dataclass
 class Shortlist:
-    def __init__(
-        self,
-        handler: weighing.WeightHandler,
-        weighers: Sequence[BaseHostWeigher],
-        draft: Draft,
-    ) -> None:
-        self._handler, self._weighers, self._draft = handler, weighers, draft
+    handler: weighing.WeightHandler
+    weighers: Sequence[BaseHostWeigher]
+    draft: Draft
 
     def __call__(
         self,
@@ -53,7 +51,7 @@ class Shortlist:
         rows = list(range(len(hosts)))
         if CONF.filter_scheduler.shuffle_best_same_weighed_hosts:
             random.shuffle(rows)
-        step = 1 + self._draft.may_overlook * len(hosts) // _SAMPLE
+        step = 1 + self.draft.may_overlook * len(hosts) // _SAMPLE
         if not any(map(passes, hosts[::step])):
             return []
 
@@ -64,7 +62,7 @@ class Shortlist:
             return raw[row]
 
         totals = [0.0] * len(hosts)
-        for column in self._handler.columns(self._weighers, hosts, spec):
+        for column in self.handler.columns(self.weighers, hosts, spec):
             low, high = column.weigher.minval, column.weigher.maxval
             if any(column.multipliers):
                 low = bound(column.raw, False) if low is None else low
@@ -89,6 +87,6 @@ class Shortlist:
             if (may_win or is_alternate) and passes(host):
                 best.append(host)
                 cells.add(cell)
-                if self._draft.room.first_fit(host.allocation_candidates):
+                if self.draft.room.first_fit(host.allocation_candidates):
                     with_room[cell] += 1
         return best
