@@ -123,6 +123,11 @@ def change(statement: sa.Executable, **values: object) -> int:
     return write(lambda conn: conn.execute(statement, values).rowcount)
 
 
+def can_digest(conn: sa.engine.Connection) -> bool:
+    """Whether the database has CRC32 and CONCAT_WS."""
+    return conn.dialect.name in ('mysql', 'mariadb')
+
+
 def many(name: str) -> sa.BindParameter:
     """Stands for a list that is given when the statement is run."""
     return sa.bindparam(name, expanding=True)

@@ -71,7 +71,7 @@ def _verified(conn: sa.engine.Connection, known: View) -> View:
     def read(query: sa.Select) -> list[sa.Row]:
         return conn.execute(query).all()
 
-    can_digest = conn.dialect.name in ('mysql', 'mariadb')
+    can_digest = engine.can_digest(conn)
     aggregates, metadata = read(_ALL), read(_ALL_METADATA)
     members = read(_MEMBERS_DIGEST if can_digest else _MEMBERS)
     # When placement's copy of a change is written, a new view is made too.

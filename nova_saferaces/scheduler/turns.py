@@ -10,13 +10,13 @@ from collections.abc import Iterator
 import contextlib
 import fcntl
 import math
-import tempfile
 import threading
 import time
 from typing import Any
-import weakref
 
 from oslo_config import cfg
+
+from nova_saferaces.scheduler import workers
 
 CONF = cfg.CONF
 
@@ -98,11 +98,7 @@ class AmongWorkers:
     """For one thread of each worker at a time."""
 
     def __init__(self) -> None:
-        self._file: Any = None
-        with contextlib.suppress(OSError):
-            # The kernel frees the locks of a worker that dies.
-            self._file = tempfile.TemporaryFile()
-            weakref.finalize(self, self._file.close)
+        self._file: Any = workers.shared_file(self)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:

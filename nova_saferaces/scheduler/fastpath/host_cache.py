@@ -45,7 +45,6 @@ _TICKING = (
     _SERVICES.c.updated_at,
 )
 _BUILDER = 'nova.scheduler.host_manager:HostState._update_from_compute_node'
-_CAN_DIGEST = ('mysql', 'mariadb')
 # Seconds after which the cache starts empty, to be rid of deleted nodes.
 _LIFETIME = 24 * 3600
 # A shared reading is at most so many seconds old, or hosts would seem down.
@@ -122,7 +121,7 @@ class CellCache:
         self, conn: sa.engine.Connection, node_uuids: Collection[str] | None
     ) -> tuple[dict[str, _Cached | None], list[tuple[object, sa.Row]]]:
         """What the cache can answer, and the others' versions and rows."""
-        if conn.dialect.name not in _CAN_DIGEST:
+        if not engine.can_digest(conn):
             rows = _select(conn, _ROWS, node_uuids)
             return {}, [(tuple(row), row) for row in rows]
         found = {

@@ -6,15 +6,12 @@ the index to the others through a temporary file.
 
 from __future__ import annotations
 
-import contextlib
 import fcntl
 import marshal
 import math
 import os
 import struct
-import tempfile
 import time
-import weakref
 import zlib
 
 from nova import context as nova_context
@@ -25,6 +22,7 @@ from nova_saferaces import error_messages
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
 from nova_saferaces.db import outages
+from nova_saferaces.scheduler import workers
 from nova_saferaces.scheduler.aggregates import View
 from nova_saferaces.scheduler.fastpath import providers
 
@@ -46,11 +44,8 @@ class Keeper:
         self._index: providers.Index | None = None
         self._reader = providers.Reader()
         self._thread = threads.OneAtATime('provider index')
-        self._file = None
         # Without a file, each worker reads for itself.
-        with contextlib.suppress(OSError):
-            self._file = tempfile.TemporaryFile()
-            weakref.finalize(self, self._file.close)
+        self._file = workers.shared_file(self)
 
     def start(self) -> None:
         self._thread.start(self._keep)
@@ -96,7 +91,7 @@ class Keeper:
 
     def _is_the_reader(self) -> bool:
         try:
-            if self._file:  # The kernel frees the lock of a worker that dies.
+            if self._file:
                 fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return not isinstance(error, (BlockingIOError, PermissionError))

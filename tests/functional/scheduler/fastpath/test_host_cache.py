@@ -244,7 +244,7 @@ class WithDigests(Freshness, Cached):
     def setUp(self):
         super().setUp()
         self.useFixture(
-            fixtures.MockPatchObject(host_cache, '_CAN_DIGEST', ['sqlite'])
+            fixtures.MockPatchObject(host_cache.engine, 'can_digest', bool)
         )
 
         def lend(conn, *args):
