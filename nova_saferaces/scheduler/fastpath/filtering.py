@@ -24,7 +24,7 @@ SHORTLIST: threads.Current[shortlist.Shortlist] = threads.Current()
 
 class FilterHandler(ranker.FilterHandler):
     """Nova's handler lists the hosts after each filter, which takes longer
-    than filtering. So it runs only for its log, and is given the verdicts."""
+    than filtering. So it runs only when it has something to log."""
 
     def __init__(self, shortcuts: purity.Shortcuts) -> None:
         super().__init__()
@@ -56,15 +56,18 @@ class FilterHandler(ranker.FilterHandler):
         spec: objects.RequestSpec,
         index: int,
     ) -> list[HostState] | None:
-        left: list[HostState] | None = hosts
-        replays = []
+        novas = super().get_filtered_objects
+        filters = [f for f in filters if f.run_filter_for_index(index)]
+        if nova_filters.LOG.isEnabledFor(logging.DEBUG):
+            live = [_doing(each, self._passing, each) for each in filters]
+            return novas(live, hosts, spec, index)
+        left, verdicts = hosts, []
         for each in filters:
-            if left and each.run_filter_for_index(index):
-                passed = self._passing(each, list(left), spec)
-                left = None if passed is None else list(passed)
-                replays.append(_doing(each, lambda known, *_: known, left))
-        if not left or nova_filters.LOG.isEnabledFor(logging.DEBUG):
-            super().get_filtered_objects(replays, hosts, spec, index)
+            passed = self._passing(each, list(left), spec)
+            verdicts.append(None if passed is None else list(passed))
+            if not (left := verdicts[-1] or []):
+                known = map(_repeating, filters, verdicts)
+                return novas(known, hosts, spec, index)
         return left
 
     def _passing(
@@ -87,9 +90,13 @@ class FilterHandler(ranker.FilterHandler):
 def _doing(
     each: BaseHostFilter, work: Callable[..., object], first: object
 ) -> BaseHostFilter:
-    twin = object.__new__(type(each))  # A site's may not be copyable.
-    vars(twin).update(vars(each), filter_all=functools.partial(work, first))
-    return twin
+    """A stand-in with the same name. A site's filter may not bear copying."""
+    body = {'filter_all': staticmethod(functools.partial(work, first))}
+    return type(type(each).__name__, (BaseHostFilter,), body)()
+
+
+def _repeating(each: BaseHostFilter, verdict: object) -> BaseHostFilter:
+    return _doing(each, lambda known, *_: known, verdict)
 
 
 def _all_or_none(

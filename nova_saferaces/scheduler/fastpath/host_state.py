@@ -15,18 +15,6 @@ from nova_saferaces.claims.request import field
 from nova_saferaces.scheduler.candidates.offers import AllocationRequest
 from nova_saferaces.scheduler.hosts import copies
 
-# What a site's filter could change in place. `instances` is never shared.
-_MUTABLE = (
-    'aggregates',
-    'allocation_candidates',
-    'host_ip',
-    'metrics',
-    'numa_topology',
-    'pci_stats',
-    'stats',
-    'supported_instances',
-)
-
 
 class HostState(host_manager.HostState):
     """Loads its instances, and copies what it shares, on first use.
@@ -89,7 +77,7 @@ class HostState(host_manager.HostState):
         """Make a copy safe from any filter, and not just from Nova's."""
         known = self.__dict__
         shared = dict(known.get('_shared', ()))
-        for name in known.keys() & _MUTABLE:
+        for name in known.keys() & copies.MUTABLE:
             shared[name] = known.pop(name)
         known.pop('_own_memo', None)
         known.update(_shared=shared, _memo=memo)
@@ -100,7 +88,10 @@ def identify(hosts: Sequence[HostState], name: str) -> Iterable[Hashable]:
     """Equal only for hosts on which that attribute is equal."""
     if name == 'aggregates':
         return [tuple(map(id, host._peek(name))) for host in hosts]
-    if name in (*_MUTABLE, 'cpu_info'):  # A filter may have parsed cpu_info.
+    if name in (
+        *copies.MUTABLE,
+        'cpu_info',
+    ):  # A filter may have parsed cpu_info.
         return [id(host._peek(name)) for host in hosts]
     if name in ('instances', 'limits', 'service'):
         return hosts

@@ -21,6 +21,13 @@ from nova_saferaces.scheduler.candidates import offers
 #: Given a host's name, returns a new dict of its instances by UUID.
 InstanceSource = Callable[[str], Dict[str, 'objects.Instance']]
 
+_CHANGED_BY_NOVA = ('allocation_candidates', 'numa_topology', 'pci_stats')
+#: What a site's filter could change in place. `instances` is never shared.
+MUTABLE = (
+    *_CHANGED_BY_NOVA,
+    *('aggregates', 'host_ip', 'metrics', 'stats', 'supported_instances'),
+)
+
 
 class Memo(Dict[int, object]):
     """For `copy.deepcopy`, so that copies share what their originals do."""
@@ -55,12 +62,12 @@ class Hosts:
         twin = copy.copy(state)
         twin.limits = dict(state.limits)
         twin.instances = instances(state.host)
-        twin.allocation_candidates = copy.deepcopy(candidates)
-        twin.numa_topology, twin.pci_stats = copy.deepcopy(
-            (state.numa_topology, state.pci_stats)
-        )
-        if self._runs_site_code:  # Nova's own filters change no aggregate.
-            twin.aggregates = copy.deepcopy(state.aggregates, memo)
+        twin.allocation_candidates = candidates
+        # Nova's own dict would bring a copy of the whole ComputeNode.
+        twin.stats, own = dict(state.stats), Memo()
+        for name in MUTABLE if self._runs_site_code else _CHANGED_BY_NOVA:
+            shared = memo if name == 'aggregates' else own
+            setattr(twin, name, copy.deepcopy(getattr(twin, name), shared))
         return twin
 
 

@@ -6,7 +6,6 @@ import logging
 import random
 
 import fixtures
-from nova import exception
 from nova import objects
 from nova.scheduler import filters
 from nova.scheduler import host_manager as stock_host_manager
@@ -86,15 +85,6 @@ class WithPlugins(synthetic.Cloud):
         self.set_inventory('b', VCPU=1, MEMORY_MB=8192, DISK_GB=100)
 
         self.assertEqual(['b', 'c', 'c'], self.place(3))
-
-    def test_a_filter_that_cannot_be_copied_is_named_in_a_refusal(self):
-        self.add_host('a')
-        self.filter.judge = lambda state: False
-        self.useFixture(
-            fixtures.MonkeyPatch(f'{__name__}.SiteFilter.__reduce_ex__', None)
-        )
-        self.assertRaises(exception.NoValidHost, self.place, 1)
-        self.assertIn('SiteFilter removed the last', self.stdlog.logger.output)
 
     def test_a_weigher_is_asked_about_every_host_for_every_server(self):
         for host in 'abc':

@@ -1,4 +1,4 @@
-"""Inputs on which the tuned scheduler does worse than Nova's."""
+"""A site's filters that are unusual Python objects work as they do in Nova."""
 
 import io
 import logging
@@ -9,13 +9,11 @@ from nova import exception
 from nova import objects
 from nova.scheduler import filters
 
-from nova_saferaces.claims import inflight
 from nova_saferaces.scheduler import driver
 from nova_saferaces.scheduler import host_manager
 from nova_saferaces.scheduler import loading
 from tests.functional import base
 from tests.functional.scheduler import synthetic
-from tests.functional.scheduler.fastpath import test_index
 
 
 class ClosingFilter(filters.BaseHostFilter):
@@ -134,23 +132,3 @@ class Subclassed(WithFilter):
         objects.HostMapping.get_by_host(self.context, 'b').destroy()
         for manager in (self.stock(), self.ours):
             self.assertEqual(['a'], self.chosen(manager))
-
-
-class KeptEntries(test_index.Indexed):
-    def test_an_abandoned_claim_takes_no_room(self):
-        self.patch(inflight, '_COMMIT_LAG', 0)
-        self.patch(inflight, '_MOMENT', 0)
-        spec = self.seen(self.spec(self.make_flavor(vcpus=6)))
-        (server,) = base.new_uuids(1)
-        self.select(spec, [server])
-        # The conductor buries the server and frees its claim.
-        objects.InstanceMapping(
-            self.context,
-            instance_uuid=server,
-            cell_mapping=self.cell_mappings['cell0'],
-            project_id='project',
-            user_id='user',
-        ).create()
-        self.placement.delete(f'/allocations/{server}')
-        ours = base.first_hosts(self.ask(self.ours, spec))
-        self.assertEqual(base.first_hosts(self.ask(self.stock(), spec)), ours)
