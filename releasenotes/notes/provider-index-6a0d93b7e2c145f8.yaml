@@ -10,6 +10,10 @@ features:
     ``nova-saferaces status`` names the classes that declare nothing.
 upgrade:
   - |
+    Candidates are no longer reused by a request's shape. A burst of identical
+    requests, or identical requests on a cloud of under 50 hosts, can be
+    slower than in 0.2.0.
+  - |
     ``[saferaces] candidate_reuse`` is now the greatest age of the index, and
     its default is 60 and not 5. A host that has just gained room may be
     overlooked for that long. Below about 15, or 40 at 10,000 hosts, some
