@@ -64,7 +64,7 @@ $ nova-saferaces patches -c Name -c State -f value | grep -v ' known$'
 What to do about an unknown body depends on its action:
 
 - `assume pure`: nothing. If an enabled filter or weigher is affected, the
-  scheduler runs all of them for every host, as stock Nova does, which is
+  scheduler runs that one for every host, as stock Nova does, which is
   slower. The fingerprint of a filter or weigher covers its whole module.
 - `wrap` or `override`: read your patch beside the reason given below. Nova's
   code mostly still runs, but the plugin was not tested with that patch.
