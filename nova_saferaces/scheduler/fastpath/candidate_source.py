@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 import random
 import time
@@ -61,6 +62,7 @@ class CandidateSource(source.CandidateSource):
                 return search
         asked = super()._search(scheduling, queries, server_count, aggregates)
 
+        @functools.lru_cache(None)
         def candidates() -> offers.Candidates:
             found = asked.candidates()
             hosts = aggregates.by_host if aggregates else ()

@@ -122,10 +122,10 @@ class Requests(Indexed):
     def test_only_a_large_cloud_starts_the_index(self):
         started = []
         self.patch(index.Keeper, 'start', lambda _: started.append(None))
-        for least, expected in ((5, False), (4, True)):
+        for least, expected in ((5, 0), (4, 1)):
             self.patch(candidate_source, 'MIN_HOSTS', least)
             self.offered()
-            self.assertEqual(expected, bool(started))
+            self.assertEqual(expected, len(started))
 
     def test_a_gain_is_overlooked_only_within_the_window(self):
         spec = self.seen(self.spec())
