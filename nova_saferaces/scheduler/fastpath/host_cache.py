@@ -58,24 +58,33 @@ def _text(*columns: sa.ColumnElement) -> sa.ColumnElement:
     )
 
 
-def _select(
-    conn: sa.engine.Connection, query: sa.Select, uuids: Collection[str] | None
-) -> list[sa.Row]:
-    if uuids is None:
-        return conn.execute(query).all()
-    query = query.where(_NODES.c.uuid.in_(engine.many('uuids')))
-    chunks = ({'uuids': chunk} for chunk in engine.chunks(uuids))
-    return [row for each in chunks for row in conn.execute(query, each).all()]
+class _Rows:
+    """Statements are built once: that costs more than running them."""
+
+    def __init__(self, *columns: sa.ColumnElement) -> None:
+        query = sa.select(*columns).select_from(_JOINED)
+        self._all = query.where(_NODES.c.deleted == 0)
+        self._some = self._all.where(_NODES.c.uuid.in_(engine.many('uuids')))
+
+    def read(
+        self, conn: sa.engine.Connection, uuids: Collection[str] | None
+    ) -> list[sa.Row]:
+        if uuids is None:
+            return conn.execute(self._all).all()
+        return [
+            row
+            for chunk in engine.chunks(uuids)
+            for row in conn.execute(self._some, {'uuids': chunk}).all()
+        ]
 
 
 # A checksum of the other columns, then the ticking ones. `updated_at` alone
 # would not do: it has whole seconds, from many clocks.
 _STEADY = [c for c in (*_NODES.c, *_SERVICE) if c not in set(_TICKING)]
 _MARK = _text(sa.func.crc32(_text(*_STEADY)), *_TICKING)
-_LIVE = sa.select().select_from(_JOINED).where(_NODES.c.deleted == 0)
-_MARKS = _LIVE.add_columns(_NODES.c.uuid, _MARK)
-_ROWS = _LIVE.add_columns(*_NODES.c, *_SERVICE)
-_MARKED_ROWS = _ROWS.add_columns(_MARK)
+_MARKS = _Rows(_NODES.c.uuid, _MARK)
+_MARKED_ROWS = _Rows(*_NODES.c, *_SERVICE, _MARK)
+_ROWS = _Rows(*_NODES.c, *_SERVICE)
 
 
 class _Cached(NamedTuple):
@@ -122,15 +131,13 @@ class CellCache:
     ) -> tuple[dict[str, _Cached | None], list[tuple[object, sa.Row]]]:
         """What the cache can answer, and the others' versions and rows."""
         if not engine.can_digest(conn):
-            rows = _select(conn, _ROWS, node_uuids)
-            return {}, [(tuple(row), row) for row in rows]
+            return {}, [(tuple(r), r) for r in _ROWS.read(conn, node_uuids)]
         found = {
             uuid: self._as_marked(self._nodes.get(uuid), mark)
-            for uuid, mark in _select(conn, _MARKS, node_uuids)
+            for uuid, mark in _MARKS.read(conn, node_uuids)
         }
         changed = [uuid for uuid, cached in found.items() if not cached]
-        rows = _select(conn, _MARKED_ROWS, changed)
-        return found, [(row[-1], row) for row in rows]
+        return found, [(r[-1], r) for r in _MARKED_ROWS.read(conn, changed)]
 
     def _as_marked(self, cached: _Cached | None, mark: str) -> _Cached | None:
         """None if the state must be built anew."""
