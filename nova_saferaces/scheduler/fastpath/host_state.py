@@ -88,10 +88,8 @@ def identify(hosts: Sequence[HostState], name: str) -> Iterable[Hashable]:
     """Equal only for hosts on which that attribute is equal."""
     if name == 'aggregates':
         return [tuple(map(id, host._peek(name))) for host in hosts]
-    if name in (
-        *copies.MUTABLE,
-        'cpu_info',
-    ):  # A filter may have parsed cpu_info.
+    # A filter may have parsed cpu_info.
+    if name in (*copies.MUTABLE, 'cpu_info'):
         return [id(host._peek(name)) for host in hosts]
     if name in ('instances', 'limits', 'service'):
         return hosts

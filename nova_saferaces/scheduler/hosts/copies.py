@@ -25,7 +25,11 @@ _CHANGED_BY_NOVA = ('allocation_candidates', 'numa_topology', 'pci_stats')
 #: What a site's filter could change in place. `instances` is never shared.
 MUTABLE = (
     *_CHANGED_BY_NOVA,
-    *('aggregates', 'host_ip', 'metrics', 'stats', 'supported_instances'),
+    'aggregates',
+    'host_ip',
+    'metrics',
+    'stats',
+    'supported_instances',
 )
 
 
