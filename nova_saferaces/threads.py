@@ -29,6 +29,14 @@ def start(work: Callable[[], T]) -> futures.Future[T]:
     return future
 
 
+def beside(work: Callable[[], T]) -> futures.Future[T]:
+    """As `start`, or in this thread if the process has none to spare."""
+    try:
+        return start(work)
+    except RuntimeError:
+        return run_here(work)
+
+
 def run_here(
     work: Callable[[], T], future: futures.Future[T] | None = None
 ) -> futures.Future[T]:

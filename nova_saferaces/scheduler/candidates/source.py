@@ -56,11 +56,7 @@ class CandidateSource:
             context.update_store()  # For the request ID in log lines.
             return offers.ask_placement(context, queries, accounted)
 
-        try:
-            answer = threads.start(ask)
-        except RuntimeError:  # The process has no thread to spare.
-            answer = threads.run_here(ask)
-        return Search(answer.result, in_flight)
+        return Search(threads.beside(ask).result, in_flight)
 
     def _in_flight(
         self, scheduling: Scheduling, look_back: float = 0

@@ -115,6 +115,7 @@ class _Predictor:
             return offers.Candidates(queries, answers, self.index.accounted)
 
         def current(uuid: str) -> providers.Provider:
+            context.update_store()  # For the request ID in log lines.
             recent = search.in_flight.recent if search.in_flight else ()
             journal = (e for e in recent if e.id not in found.accounted)
             is_claimed = any(uuid in entry.facts.claim for entry in journal)
@@ -128,8 +129,12 @@ class _Predictor:
         def still_offers(chosen: list[offers.AllocationRequest]) -> bool:
             used = {uuid for each in chosen for uuid in each['allocations']}
             used.update([known[uuid]['root_provider_uuid'] for uuid in used])
+            calls = {
+                uuid: threads.beside(functools.partial(current, uuid))
+                for uuid in used
+            }
             try:
-                now = {uuid: current(uuid) for uuid in used}
+                now = {uuid: call.result() for uuid, call in calls.items()}
             except errors.ConcurrentChange:
                 return False
             # A second query offers pinned CPUs as VCPU, but only where there

@@ -87,7 +87,9 @@ class Reader:
         is_thorough = began >= self._thorough_due
         calls = len(recount) + 2 * (len(listed) - len(known))
         if is_thorough or calls > len(listed) / _PROVIDERS_A_CALL:
-            reading.in_bulk(listed if is_thorough else (), aggregates)
+            reading.all_summaries()
+        if is_thorough:
+            reading.all_aggregates(listed, aggregates)
         for uuid, generation in listed.items():
             last = known.get(uuid)
             root = last and last['root_provider_uuid']
@@ -130,11 +132,12 @@ class Reading:
         body = self.get(f'/resource_providers{query}', '1.3')  # The cheapest.
         return {p['uuid']: p['generation'] for p in body['resource_providers']}
 
-    def in_bulk(self, uuids: Collection[str], aggregates: list[str]) -> None:
-        """Every summary, and the aggregates of these providers."""
+    def all_summaries(self) -> None:
         self._summaries = self.get(_NEARLY_ALL)['provider_summaries']
+
+    def all_aggregates(self, uuids: Collection[str], among: list[str]) -> None:
         self._aggregates = {uuid: [] for uuid in uuids}
-        for aggregate in aggregates if uuids else ():
+        for aggregate in among:
             for uuid in self.generations(f'?member_of={aggregate}'):
                 self._aggregates.get(uuid, []).append(aggregate)
 

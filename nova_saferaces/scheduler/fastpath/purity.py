@@ -9,13 +9,11 @@ about every host, every time.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-import datetime
 from typing import Callable, Optional, Sequence, TypeVar
 
 from nova import objects
 from nova.scheduler import host_manager
 from oslo_config import cfg
-from oslo_utils import timeutils
 
 from nova_saferaces import errors
 from nova_saferaces.claims.request import field
@@ -154,24 +152,6 @@ def _asks_for_capabilities(spec: objects.RequestSpec) -> bool:
     )
 
 
-def _by_heartbeat(
-    spec: objects.RequestSpec, hosts: Sequence[HostState]
-) -> Keys:
-    if CONF.servicegroup_driver != 'db':
-        return None
-    patience = datetime.timedelta(seconds=CONF.service_down_time)
-    lately = timeutils.utcnow(with_timezone=True) - patience
-
-    def key(host: HostState) -> Hashable:
-        service = host.service
-        is_off = service['disabled'] or service['forced_down']
-        seen = not is_off and service['last_seen_up']
-        # The filter warns of each host that is down, so ask about each.
-        return seen if seen and seen >= lately else host.host
-
-    return list(map(key, hosts))
-
-
 def _by_threads(spec: objects.RequestSpec, hosts: Sequence[HostState]) -> Keys:
     if field(spec, 'numa_topology'):
         return None
@@ -192,7 +172,6 @@ _COSTLY: dict[str, Callable[[objects.RequestSpec], object]] = {
 }
 _AGGREGATES = _by('aggregates')
 _GROUP = _by(unless=lambda spec: field(spec, 'instance_group'))
-_HINTS = _by(unless=lambda spec: field(spec, 'scheduler_hints'))
 
 # A class of Nova's that is not here is asked about each host.
 _KEYS: dict[str, _KeyMaker] = {
@@ -201,18 +180,13 @@ _KEYS: dict[str, _KeyMaker] = {
     'AggregateMultiTenancyIsolation': _AGGREGATES,
     'AggregateTypeAffinityFilter': _AGGREGATES,
     'ComputeCapabilitiesFilter': _by(unless=_asks_for_capabilities),
-    'ComputeFilter': _by_heartbeat,
-    'DifferentHostFilter': _HINTS,
     'ImagePropertiesFilter': _by(
         'hypervisor_version', 'cpu_info', 'supported_instances'
     ),
-    'JsonFilter': _HINTS,
     'NUMATopologyFilter': _by_threads,
     'PciPassthroughFilter': _by(unless=_COSTLY['PciPassthroughFilter']),
-    'SameHostFilter': _HINTS,
     'ServerGroupAffinityFilter': _GROUP,
     'ServerGroupAntiAffinityFilter': _GROUP,
-    'SimpleCIDRAffinityFilter': _HINTS,
     'CrossCellWeigher': _by('cell_uuid'),
     'ImagePropertiesWeigher': _by(unless=lambda _: releases.weighs_images()),
     'MetricsWeigher': _by(unless=lambda _: CONF.metrics.weight_setting),
