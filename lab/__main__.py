@@ -28,6 +28,7 @@ def up(args: argparse.Namespace) -> int:
         api_server=args.api_server,
         layout=args.layout,
         concurrency=args.concurrency,
+        ha=args.ha,
         settings=dict(settings),
         config_files=args.config_file,
         only=args.only,
@@ -39,7 +40,7 @@ def up(args: argparse.Namespace) -> int:
     lab.up()
     print(f'The lab came up in {time.monotonic() - started:.0f} s.')
     print(f'Its logs are in {lab.directory / "log"}.')
-    if 'api' in lab.services:
+    if lab.names('api'):
         print(
             'To use it:\n'
             f'  export OS_CLIENT_CONFIG_FILE={lab.clouds_yaml}\n'
@@ -123,6 +124,12 @@ def _add_up_options(parser: argparse.ArgumentParser) -> None:
             default=choices[0],
             help='default: %(default)s',
         )
+    parser.add_argument(
+        '--ha',
+        action='store_true',
+        help='three Galera nodes and two APIs behind HAProxy, and quorum '
+        'queues',
+    )
     parser.add_argument(
         '--set',
         action='append',

@@ -16,6 +16,8 @@ from keystoneauth1 import session as ks_session
 
 from lab import clients
 from lab import commands
+from lab import galera
+from lab import haproxy
 from lab import mariadb
 from lab import nova_config
 from lab import processes
@@ -25,6 +27,7 @@ from lab import schemas
 from lab import services
 from lab import support_config
 from lab.errors import LabError
+from lab.launch import Launch
 from lab.services import Service
 from lab.site import STATE_FILE
 from lab.site import SUBDIRECTORIES
@@ -199,6 +202,11 @@ class Lab:
         """Replace one service's own settings, from its next start on."""
         nova_config.set_overrides(self.site, self._service(name), settings)
 
+    def launch_with(self, name: str, **changes: Any) -> None:
+        """Change fields of one service's `Launch`, from its next start on."""
+        launch = Launch.of(self.site, self._service(name).name)
+        dataclasses.replace(launch, **changes).save(self.site, name)
+
     # Addresses and clients
 
     def url(self, name: str) -> str:
@@ -240,14 +248,24 @@ class Lab:
     def _run(self, name: str, command: processes.Command) -> None:
         processes.Tree(self.directory, name).run(command)
 
+    def _start_database(self) -> None:
+        first, *others = self.names('mariadb')
+        schemas.install(self.site, first)
+        LOG.info('Starting MariaDB and RabbitMQ')
+        if others:
+            self.start(first)
+            self.stop(first, grace=120)
+            galera.copy_first_node(self.site)
+        self.start(first)
+        self.start(*others)
+        self.start(*self.names('haproxy'))
+
     def _bring_up(self) -> None:
         # Whatever is started without waiting loads while the next steps run.
         self.start(*self.names('epmd'))
         self.start(*self.names('rabbitmq'), wait=False)
         if self.names('mariadb'):
-            schemas.install(self.site)
-            LOG.info('Starting MariaDB and RabbitMQ')
-            self.start('mariadb')
+            self._start_database()
             records.map_cells_and_hosts(self.site)
         support = self.names('placement', 'glance', 'neutron')
         self.start(*support, wait=False)
@@ -275,10 +293,17 @@ class Lab:
 
 
 def _check_installed(wanted: dict[str, Service]) -> None:
+    packages = {
+        'mariadb-server': ('mariadb', mariadb.is_installed),
+        'rabbitmq-server': ('rabbitmq', rabbitmq.is_installed),
+        'galera-4': ('haproxy', galera.is_installed),
+        'haproxy': ('haproxy', haproxy.is_installed),
+    }
+    kinds = {service.kind for service in wanted.values()}
     missing = [
-        f'{name}-server'
-        for name, server in (('mariadb', mariadb), ('rabbitmq', rabbitmq))
-        if name in wanted and not server.is_installed()
+        package
+        for package, (kind, is_installed) in packages.items()
+        if kind in kinds and not is_installed()
     ]
     if missing:
         raise LabError(

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 import http.client
 
+from lab import galera
+from lab import haproxy
 from lab import mariadb
 from lab import nova_config
 from lab import rabbitmq
+from lab.launch import Launch
 from lab.processes import Command
 from lab.services import Service
 from lab.site import CHECKOUT
+from lab.site import NODES
 from lab.site import Site
 from lab.site import program
 
@@ -22,6 +26,15 @@ _LAUNCH_COMPUTES = 'import nova.cmd.compute, lab.computes; lab.computes.main()'
 
 
 def command(site: Site, service: Service) -> Command:
+    launch = Launch.of(site, service.name)
+    return launch.apply(_command(launch.site_for(site), service))
+
+
+def _command(site: Site, service: Service) -> Command:
+    if service.kind == 'haproxy':
+        return haproxy.command(site)
+    if service.name in NODES:
+        return galera.command(site, service.name)
     if service.kind == 'mariadb':
         return mariadb.command(site)
     if service.kind == 'epmd':
@@ -64,6 +77,10 @@ def compute_launcher(site: Site, computes: Sequence[Service]) -> Command:
 
 
 def is_ready(site: Site, service: Service) -> bool:
+    if service.kind == 'haproxy':
+        return haproxy.is_ready(site)
+    if service.name in NODES:
+        return galera.is_ready(site, service.name)
     if service.kind == 'mariadb':
         return mariadb.is_ready(site)
     if service.kind == 'epmd':

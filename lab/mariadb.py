@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import pathlib
 import shutil
 
 import pymysql
@@ -13,6 +12,9 @@ from lab.processes import Command
 from lab.site import USER
 from lab.site import Site
 from lab.spec import LOOPBACK
+
+# The lab's own account, as opposed to the services'.
+_ADMIN = 'lab-admin'
 
 TUNING = [
     '--character-set-server=utf8mb3',
@@ -38,35 +40,41 @@ def is_installed() -> bool:
     return bool(find('mariadbd') and find('mariadb-install-db'))
 
 
-def data_directory(site: Site) -> pathlib.Path:
-    return site.data('mariadb')
-
-
 def install_command(site: Site) -> Command:
     return Command(
         [
             str(find('mariadb-install-db')),
-            *_common_options(site),
+            *_common_options(site, 'mariadb'),
             '--skip-test-db',
         ]
     )
 
 
-def command(site: Site) -> Command:
+def command(
+    site: Site, name: str = 'mariadb', is_node: bool = False
+) -> Command:
     # Hashed, because MariaDB logs a statement of this file that fails.
     inner = hashlib.sha1(site.password.encode()).digest()
     hashed = '*' + hashlib.sha1(inner).hexdigest().upper()
-    account = site.etc / 'mariadb-account.sql'
-    account.write_text(
-        f"GRANT ALL ON *.* TO '{USER}'@'{LOOPBACK}' "
-        f"IDENTIFIED BY PASSWORD '{hashed}' WITH GRANT OPTION;\n"
-    )
+    statements = [
+        f"GRANT ALL ON *.* TO '{user}'@'{LOOPBACK}' "
+        f"IDENTIFIED BY PASSWORD '{hashed}' WITH GRANT OPTION"
+        for user in (USER, _ADMIN)
+    ]
+    if is_node:
+        statements.insert(0, 'SET SESSION wsrep_on = OFF')
+        # Or the services could write to a node that is read-only.
+        statements.append(
+            f"REVOKE SUPER, READ_ONLY ADMIN ON *.* FROM '{USER}'@'{LOOPBACK}'"
+        )
+    account = site.etc / f'{name}-account.sql'
+    account.write_text(''.join(f'{each};\n' for each in statements))
     return Command(
         [
             str(find('mariadbd')),
-            *_common_options(site),
+            *_common_options(site, name),
             f'--bind-address={LOOPBACK}',
-            f'--port={site.ports["mariadb"]}',
+            f'--port={site.ports[name]}',
             f'--init-file={account}',
             # Relative to the data directory: a socket's path must be short.
             '--socket=mariadb.sock',
@@ -75,17 +83,21 @@ def command(site: Site) -> Command:
     )
 
 
-def connect(site: Site, database: str | None = None) -> pymysql.Connection:
+def connect(
+    site: Site, database: str | None = None, name: str = 'mariadb'
+) -> pymysql.Connection:
+    is_proxied = site.spec.ha and name == 'mariadb'
     return pymysql.connect(
         host=LOOPBACK,
-        port=site.ports['mariadb'],
-        user=USER,
+        port=site.ports[name],
+        user=_ADMIN,
         password=site.password,
         database=database,
         autocommit=True,
         cursorclass=pymysql.cursors.DictCursor,
         ssl_disabled=True,
         read_timeout=120,
+        init_command='SET wsrep_sync_wait = 1' if is_proxied else None,
     )
 
 
@@ -97,14 +109,14 @@ def is_ready(site: Site) -> bool:
     return True
 
 
-def _common_options(site: Site) -> list[str]:
+def _common_options(site: Site, name: str) -> list[str]:
     as_root = ['--user=root'] if os.geteuid() == 0 else []
     return [
         '--no-defaults',
-        f'--datadir={data_directory(site)}',
+        f'--datadir={site.data(name)}',
         # At start-up MariaDB deletes the temporary tables it finds there,
         # those of another server too.
-        f'--tmpdir={site.data("mariadb-tmp")}',
+        f'--tmpdir={site.data(f"{name}-tmp")}',
         *as_root,
         *TUNING,
     ]

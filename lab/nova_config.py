@@ -19,6 +19,11 @@ PROTECTION: Settings = {
     'saferaces': {'driver': 'saferaces'},
 }
 
+QUORUM_QUEUES = {
+    'rabbit_quorum_queue': True,
+    'rabbit_transient_quorum_queue': True,
+}
+
 _FILTERS = (
     'ComputeFilter',
     'ComputeCapabilitiesFilter',
@@ -139,6 +144,7 @@ def _common(site: Site) -> Settings:
         'placement': {**account, 'endpoint_override': site.url('placement')},
         'service_user': {**account, 'send_service_user_token': False},
         'notifications': {'notification_format': 'unversioned'},
+        'oslo_messaging_rabbit': QUORUM_QUEUES if site.spec.ha else {},
         'oslo_messaging_notifications': {
             'driver': 'noop',
             'transport_url': site.transport_url(),

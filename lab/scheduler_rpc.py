@@ -66,8 +66,11 @@ def new_request(
 
 class Schedulers:
     def __init__(self, lab: Lab) -> None:
+        # The exchanges must be declared as the services declare them.
+        options = cfg.ConfigOpts()
+        options([], default_config_files=[str(lab.nova_conf)])
         self._transport = oslo_messaging.get_rpc_transport(
-            cfg.ConfigOpts(),
+            options,
             lab.transport_url(),
             allowed_remote_exmods=['nova.exception'],
         )

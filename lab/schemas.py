@@ -38,19 +38,20 @@ _SYNC = {
 }
 
 
-def install(site: Site) -> None:
+def install(site: Site, name: str) -> None:
     """Fill the data directory of a MariaDB that is not running."""
-    data = mariadb.data_directory(site)
-    cached = CACHE / _fingerprint(site)
-    if cached.exists():
-        shutil.copytree(cached, data, dirs_exist_ok=True)
-        return
-    LOG.info('Creating the database schemas (first start only)')
-    _build(site)
-    try:
-        _keep(data, cached)
-    except OSError as error:
-        LOG.warning('The schemas were not cached: %s', error)
+    data = site.data('mariadb')
+    source = cached = CACHE / _fingerprint(site)
+    if not cached.exists():
+        LOG.info('Creating the database schemas (first start only)')
+        _build(site)
+        source = data
+        try:
+            _keep(data, cached)
+        except OSError as error:
+            LOG.warning('The schemas were not cached: %s', error)
+    if source != site.data(name):
+        shutil.copytree(source, site.data(name), dirs_exist_ok=True)
 
 
 def _fingerprint(site: Site) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from lab import site
 from lab.errors import LabError
 from lab.spec import HOSTS
 from lab.spec import Spec
@@ -13,6 +14,7 @@ CONTROL_KINDS = ('api', 'scheduler', 'conductor')
 NOVA_KINDS = (*CONTROL_KINDS, 'compute')
 
 _NEEDS = {
+    'mariadb': ['haproxy'],
     'rabbitmq': ['epmd'],
     'keystone': ['mariadb'],
     'glance': ['keystone'],
@@ -51,11 +53,18 @@ def of(spec: Spec) -> dict[str, Service]:
 
 
 def _everything(spec: Spec) -> list[Service]:
-    singles = ('mariadb', 'epmd', 'rabbitmq', 'keystone', 'glance', 'neutron')
+    databases = [Service('mariadb', 'mariadb')]
+    apis = [Service('api', 'api', workers=4)]
+    if spec.ha:
+        nodes = (Service(name, 'mariadb') for name in site.NODES)
+        databases = [Service('haproxy', 'haproxy'), *nodes]
+        apis = [Service(name, 'api', workers=2) for name in site.APIS]
+    singles = ('epmd', 'rabbitmq', 'keystone', 'glance', 'neutron')
     return [
+        *databases,
         *(Service(name, name) for name in singles),
         Service('placement', 'placement', workers=2),
-        Service('api', 'api', workers=4),
+        *apis,
         *(Service(f'scheduler-{n}', 'scheduler', 2) for n in (1, 2)),
         *(Service(f'conductor-{n}', 'conductor', 2) for n in (1, 2)),
         *(

@@ -32,6 +32,15 @@ _LISTENERS = (
     'placement',
     'api',
 )
+#: The services of a highly available lab that stand behind HAProxy.
+NODES = ('mariadb-1', 'mariadb-2', 'mariadb-3')
+APIS = ('api-1', 'api-2')
+_HA_LISTENERS = (
+    *APIS,
+    *(f'{n}{use}' for n in NODES for use in ('', '-gcomm', '-ist')),
+    'mariadb-writer',
+    'mariadb-distant',
+)
 # Below the kernel's ephemeral range, where an outgoing connection could
 # take the port of a server that is being restarted.
 _PORTS = range(20000, 32000)
@@ -46,7 +55,8 @@ class Site:
 
     @classmethod
     def create(cls, directory: pathlib.Path, spec: Spec) -> Site:
-        ports = dict(zip(_LISTENERS, _free_ports(len(_LISTENERS))))
+        names = _LISTENERS + _HA_LISTENERS * spec.ha
+        ports = dict(zip(names, _free_ports(len(names))))
         site = cls(directory, spec, ports, secrets.token_hex(16))
         directory.mkdir(parents=True, exist_ok=True)
         # The configuration files hold the password.

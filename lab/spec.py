@@ -38,6 +38,8 @@ class Spec:
     layout: str = 'single'
     # Of the API, schedulers and conductors. Computes use threads if they can.
     concurrency: str = 'threads'
+    # Galera and two APIs behind HAProxy, and quorum queues.
+    ha: bool = False
     # Added to the configuration of every Nova service.
     settings: Settings = dataclasses.field(default_factory=dict)
     # Files written by someone else. Each is read, before the lab's own file

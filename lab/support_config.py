@@ -126,9 +126,12 @@ def _neutron(site: Site) -> Settings:
 
 
 def _placement(site: Site) -> Settings:
+    url = site.database_url('placement')
+    if site.spec.ha:  # As `status --preflight` advises.
+        url += '?init_command=SET+wsrep_sync_wait%3D1'
     return {
         'api': {
             'auth_strategy': 'keystone' if has_keystone(site) else 'noauth2'
         },
-        'placement_database': {'connection': site.database_url('placement')},
+        'placement_database': {'connection': url},
     }

@@ -184,6 +184,13 @@ SETTINGS = [
         'database that is unreachable or read-only, before they fail '
         'requests. The API and the commands wait 10 at most.',
     ),
+    cfg.BoolOpt(
+        'causal_reads',
+        default=True,
+        help="On a Galera cluster, set wsrep_sync_wait on the service's "
+        'connections, so that a read waits for a node that lags. Turn it off '
+        'only if all reads go to a node that has every commit.',
+    ),
     cfg.FloatOpt(
         'placement_timeout',
         default=30,
@@ -280,6 +287,15 @@ SETTINGS = [
         default=0,
         help='Port on which to serve Prometheus metrics; 0 for none.',
     ),
+    cfg.IntOpt(
+        'metrics_port_count',
+        default=1,
+        min=1,
+        max=100,
+        help='How many ports, from metrics_port up, to try. Services of one '
+        'machine that do not share state_path, as in containers, each need '
+        'one.',
+    ),
     cfg.HostAddressOpt(
         'metrics_listen',
         default='127.0.0.1',
@@ -331,6 +347,8 @@ def check(conf: cfg.ConfigOpts) -> None:
             raise refusal(f'{name} needs a value')
     if ours.lease_max_hold < ours.lease_term:
         raise refusal('[saferaces] lease_max_hold is less than lease_term')
+    if ours.metrics_port + ours.metrics_port_count > 2**16:
+        raise refusal('[saferaces] metrics_port_count goes past port 65535')
     if ours.metrics_port and not importlib.util.find_spec('prometheus_client'):
         raise refusal(
             '[saferaces] metrics_port needs prometheus-client; install '

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         '--only',
         nargs='+',
         default=[],
-        choices=plan.DECK,
+        choices=plan.HA_DECK,
         metavar='FAULT',
         help='inject only these of: %(choices)s',
     )
@@ -59,6 +59,12 @@ def _parser() -> argparse.ArgumentParser:
         default=CHECKOUT / '.lab-faults',
         help='for the lab, its logs and the record (default: .lab-faults in '
         'the checkout)',
+    )
+    parser.add_argument(
+        '--ha',
+        action='store_true',
+        help='use a highly available lab, with its own faults and wrong '
+        'clocks',
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
@@ -92,7 +98,12 @@ def _obtain(args: argparse.Namespace) -> records.Record:
         if args.rolling:
             return run.with_rolling_restarts(args.dir, args.seed)
         return run.with_faults(
-            args.dir, args.seed, args.faults, not args.stock, args.only
+            args.dir,
+            args.seed,
+            args.faults,
+            not args.stock,
+            args.only,
+            args.ha,
         )
     except BaseException:
         print(f'The run with seed {args.seed} did not end.', file=sys.stderr)
@@ -100,7 +111,13 @@ def _obtain(args: argparse.Namespace) -> records.Record:
 
 
 def main() -> int:
-    args = _parser().parse_args()
+    parser = _parser()
+    args = parser.parse_args()
+    deck = plan.HA_DECK if args.ha else plan.DECK
+    if odd := [name for name in args.only if not deck.get(name)]:
+        parser.error(f'{odd[0]} {"excludes" if args.ha else "needs"} --ha')
+    if args.ha and args.rolling:
+        parser.error('--rolling excludes --ha')
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter('%(asctime)s %(message)s', '%X'))
     progress = logging.getLogger('lab')

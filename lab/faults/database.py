@@ -13,6 +13,7 @@ from lab import mariadb
 from lab.cloud import Lab
 from lab.faults import snapshot as snap
 from lab.faults.history import Fence
+from lab.launch import Launch
 
 Query = Callable[[str], List[Dict[str, Any]]]
 
@@ -58,18 +59,19 @@ FROM (SELECT MAX(id) AS id FROM nova_cell1.instance_actions WHERE deleted = 0
 JOIN nova_cell1.instance_actions a USING (id)
 JOIN nova_cell1.instance_actions_events e ON e.action_id = a.id"""
 FENCES = """
-SELECT a.instance_uuid AS server, a.request_id AS request, a.action,
+SELECT a.instance_uuid AS server, a.request_id AS request, a.action, e.host,
   TIMESTAMPDIFF(SECOND, '1970-01-01', COALESCE(e.created_at, e.start_time)) at
 FROM instance_actions_events e JOIN instance_actions a ON a.id = e.action_id
 WHERE e.event = 'saferaces_recovery'"""
 
 
 def fences(lab: Lab) -> list[Fence]:
-    return [
-        Fence(**row)
-        for cell in ('nova_cell0', 'nova_cell1')
-        for row in lab.sql(cell, FENCES)
-    ]
+    found = []
+    for cell in 'nova_cell0', 'nova_cell1':
+        for row in lab.sql(cell, FENCES):
+            row['at'] -= Launch.of(lab.site, row.pop('host')).skew
+            found.append(Fence(**row))
+    return found
 
 
 def is_fenced(lab: Lab, request: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import logging
 import random
 import signal
@@ -14,6 +15,7 @@ import pymysql
 from lab import processes
 from lab.cloud import Lab
 from lab.errors import LabError
+from lab.faults import cluster
 from lab.faults import restarts
 from lab.faults import settings
 from lab.faults.history import Fault
@@ -59,6 +61,7 @@ class Injector:
         self._placement = placement
         self._messages = messages
         self._turns = restarts.TURNS
+        self._cluster = cluster.Cluster(lab)
 
     def run(self, steps: list[Step]) -> None:
         pool = concurrent.futures.ThreadPoolExecutor(len(steps) or 1)
@@ -93,6 +96,8 @@ class Injector:
     def _inject(self, step: Step) -> None:
         if step.role in SERVERS:
             self._restart(step)
+        elif step.role == 'cluster':
+            self._strike_cluster(step)
         elif step.role == 'compute':
             self._strike_host(step)
         elif step.role == 'operation':
@@ -123,6 +128,14 @@ class Injector:
             if step.role == 'broker':
                 self._await_consumers()
             fault.ended = time.time()
+
+    def _strike_cluster(self, step: Step) -> None:
+        with self._turns['cluster']:
+            begin = functools.partial(self._begin, step.kind, step.role)
+            fault = self._cluster.strike(step, begin)
+            fault.hits, fault.ended = 1, time.time()
+            # Or those that waited for their turn would leave it no rest.
+            time.sleep(step.delay)
 
     def _await_consumers(self) -> None:
         """Until its consumer has made a queue anew, casts to it vanish."""

@@ -32,6 +32,14 @@ DECK = {
     'delay-operation': 4,
     'late-operation': 4,
 }
+#: What a highly available lab has in place of `restart-database`.
+CLUSTER = {
+    'kill-cluster': 2,
+    'lag-cluster': 4,
+    'read-only-cluster': 1,
+    'reroute-cluster': 3,
+}
+HA_DECK = {**DECK, 'restart-database': 0, **CLUSTER}
 
 # Seconds. Only in a calm are refusals judged and most operations recovered,
 # so there is one between passes.
@@ -54,10 +62,13 @@ class Step:
     seed: int
 
 
-def make(seed: int, count: int, only: Sequence[str] = ()) -> list[Step]:
+def make(
+    seed: int, count: int, only: Sequence[str] = (), ha: bool = False
+) -> list[Step]:
     rng = random.Random(f'faults {seed}')
-    deck = list(only) or [n for n, times in DECK.items() for _ in range(times)]
-    between_calms = sum(DECK.values())
+    odds = HA_DECK if ha else DECK
+    deck = list(only) or [n for n, times in odds.items() for _ in range(times)]
+    between_calms = sum(odds.values())
     names: list[str] = []
     while len(names) < count:
         names += rng.sample(deck, len(deck))

@@ -35,6 +35,7 @@ def text(record: Record, verdict: Verdict) -> str:
             for found, case in verdict.for_a_person.items()
         ),
         *(f'VIOLATION {_line(found)}' for found in verdict.violations),
+        _failures(history),
         *_recoveries(record),
         *_for_a_person(record, verdict),
         _summary(history, verdict),
@@ -56,6 +57,16 @@ def _summary(history: hist.History, verdict: Verdict) -> str:
         f'allocations, {len(rules) - stuck - drift} others), '
         f'{len(left)} servers for a person{rolling * history.rolling}'
     )
+
+
+def _failures(history: hist.History) -> str:
+    """A refusal for quota, or of a second zone, is no failure."""
+    operations = history.operations
+    failed = sum(
+        op.outcome != hist.SUCCEEDED and not 400 <= (op.status or 0) < 500
+        for op in operations
+    )
+    return f'{failed} of {len(operations)} requests failed or never ended.'
 
 
 def _recoveries(record: Record) -> Iterator[str]:

@@ -13,6 +13,7 @@ import time
 
 from lab.cloud import Lab
 from lab.errors import LabError
+from lab.faults import cluster
 from lab.faults import database
 from lab.faults import evidence
 from lab.faults import guest_log
@@ -46,12 +47,13 @@ def with_faults(
     count: int,
     protected: bool = True,
     only: Sequence[str] = (),
+    ha: bool = False,
 ) -> records.Record:
-    with running(directory, History(seed), protected) as run:
+    with running(directory, History(seed), protected, ha) as run:
         run.workload.populate()
         with run.workload.running():
             injector = Injector(run.lab, run.record.history, *run.proxies)
-            injector.run(plan.make(seed, count, only))
+            injector.run(plan.make(seed, count, only, ha))
         run.observe()
     return run.record
 
@@ -100,10 +102,14 @@ class Run:
 
 @contextlib.contextmanager
 def running(
-    directory: pathlib.Path, history: History, protected: bool
+    directory: pathlib.Path,
+    history: History,
+    protected: bool,
+    ha: bool = False,
 ) -> Iterator[Run]:
     """A new lab behind the proxies. The record is saved when it ends."""
-    lab = Lab.create(directory, Spec(protected, settings=settings.COMMON))
+    spec = Spec(protected, ha=ha, settings=settings.COMMON)
+    lab = Lab.create(directory, spec)
     record = records.Record(history)
     with contextlib.ExitStack() as stack:
         stack.callback(records.save, record, lab.directory / RECORD)
@@ -113,6 +119,9 @@ def running(
         messages = MessageProxy(history.seed, casts)
         stack.callback(messages.close)
         settings.connect_proxies(lab, placement, messages)
+        if ha:
+            settings.skew_clocks(lab)
+            stack.enter_context(cluster.distant_route(lab))
         stack.enter_context(lab)
         prepared = stage.prepare(lab)
         watcher = Watcher(lab, history)

@@ -7,6 +7,7 @@ from typing import Any
 from lab.cloud import Lab
 from lab.faults.message_proxy import MessageProxy
 from lab.faults.placement_proxy import PlacementProxy
+from lab.services import CONTROL_KINDS
 
 # Seconds. A pause can outlast the first three, and no pause the last.
 LEASE_TERM = 6
@@ -17,6 +18,9 @@ SWEEP_INTERVAL = 3
 RECOVERY_WAIT = 20
 # Room for all the servers that a long run on stock leaves stuck.
 ALLOCATION_RATIO = 6
+# Seconds between the controllers' clocks. With a heartbeat's age added it is
+# within service_down_time, beyond which Nova takes every host to be down.
+SKEW = 120
 
 COMMON: dict[str, dict[str, Any]] = {
     'DEFAULT': {'rpc_response_timeout': COMPUTE_RPC_TIMEOUT},
@@ -65,3 +69,10 @@ def connect_proxies(
                 # These hosts offload only when they are asked to.
                 own['shelved_offload_time'] = -1
             lab.override(name, {'DEFAULT': own, 'placement': endpoint})
+
+
+def skew_clocks(lab: Lab) -> None:
+    """One controller is ahead of the computes, and the other behind."""
+    for name in lab.names(*CONTROL_KINDS):
+        sign = 1 if name.endswith('1') else -1
+        lab.launch_with(name, skew=sign * SKEW // 2)

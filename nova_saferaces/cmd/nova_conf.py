@@ -43,6 +43,8 @@ def load_config(arguments: Sequence[str]) -> None:
     import oslo_messaging as messaging
     import sqlalchemy as sa
 
+    from nova_saferaces.db import galera
+
     conf.register(cfg.CONF)
     # The queue manager would give us a running service's reply queue. The
     # driver reads the option as it registers it, too early for an override.
@@ -53,6 +55,7 @@ def load_config(arguments: Sequence[str]) -> None:
         # A person is waiting; a service would retry for minutes.
         cfg.CONF.set_override('max_retries', 0, group=group)
     sa.event.listen(sa.engine.Engine, 'do_connect', _limit_silence)
+    sa.event.listen(sa.pool.Pool, 'checkout', galera.on_checkout)
     objects.register_all()
     # Registers transport_url, from which cells' URLs are filled in.
     messaging.TransportURL.parse(cfg.CONF, 'fake:/')

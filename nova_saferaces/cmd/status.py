@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 
 from oslo_config import cfg
 
@@ -54,34 +53,25 @@ class Status(base.Lister):
         return [name.title() for name in report.Row._fields], rows
 
     def _rows(self, is_preflight: bool, timeout: int) -> list[report.Row]:
-
         from nova_saferaces.tools.status import broker
         from nova_saferaces.tools.status import leases
         from nova_saferaces.tools.status import preflight
         from nova_saferaces.tools.status import service_report
 
-        rows = preflight.nova()
-        rows += preflight.configuration(rows[0].state != report.PROBLEM)
-        if is_preflight and _is_a_cells_configuration(cfg.CONF):
-            detail = (
-                "no API database, which is right only for a cell's conductor"
-            )
-            database = [report.check('database', report.WARNING, detail)]
-        else:
-            database = _attempt('database', preflight.database)
-        rows += database
-        rows += _attempt('placement', lambda: [preflight.placement()])
+        checks = preflight.local(needs_api_database=not is_preflight)
+        database = checks[preflight.DATABASE]
+        rows = [row for some in checks.values() for row in some]
         main = broker.Broker(None, timeout)
 
         def check_broker() -> list[report.Row]:
             main.check('the message broker')
             return [report.check('broker', report.OK)]
 
-        rows += _attempt('broker', check_broker)
+        rows += report.attempt('broker', check_broker)
         if is_preflight or database[0].state == report.UNKNOWN:
             return rows
         has_tables = bool(database[-1].version)
-        rows += _attempt(
+        rows += report.attempt(
             'services',
             lambda: service_report.ServiceReport(
                 main, has_tables, timeout, self.progress
@@ -92,28 +82,6 @@ class Status(base.Lister):
         ):
             detail = 'a service that restarts with these files becomes stock'
             rows.append(report.check('configuration', report.WARNING, detail))
-        return rows + (_attempt('leases', leases.held) if has_tables else [])
-
-
-def _is_a_cells_configuration(config: cfg.ConfigOpts) -> bool:
-
-    try:
-        return bool(
-            config.database.connection and not config.api_database.connection
+        return rows + (
+            report.attempt('leases', leases.held) if has_tables else []
         )
-    except cfg.Error:
-        return False  # The database check names the cause.
-
-
-def _attempt(
-    name: str, check: Callable[[], list[report.Row]]
-) -> list[report.Row]:
-    """What one part cannot find out does not hide the others' results."""
-    from nova_saferaces import error_messages
-
-    try:
-        return check()
-    except Exception as error:
-        return [
-            report.check(name, report.UNKNOWN, error_messages.describe(error))
-        ]

@@ -100,6 +100,12 @@ nova.scheduler.client.report:SchedulerReportClient
     delete(self, url, version, global_request_id)
   use _client
 """),
+    Group(_ALL, None,
+          'A Galera node that lags does not show what other requests have '
+          'committed.', """
+sqlalchemy.pool
+  listen Pool[checkout] -> db.galera.on_checkout
+"""),
     Group('api', 'serialize_aggregates',
           'Parallel changes to aggregates put a host in two zones, or reach '
           'the schedulers out of order (Launchpad 1747622). Only one node of '

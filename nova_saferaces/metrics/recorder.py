@@ -48,8 +48,10 @@ class Recorder:
         registry = prometheus_client.CollectorRegistry()
         registry.register(self._file)
         self._handler = prometheus_client.MetricsHandler.factory(registry)
-        self._address = (host, port)
-        self._serving = f'serve metrics on port {port} of {host}'
+        self._host = host
+        self._ports = range(port, port + options.metrics_port_count)
+        ports = '-'.join(map(str, sorted({port, self._ports[-1]})))
+        self._serving = f'serve metrics on port {ports} of {host}'
         self._lock: TextIO | None = None
         self._listener: socket.socket | None = None
         self._queues: dict[int, collections.deque[Any]] = {}
@@ -108,16 +110,22 @@ class Recorder:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             return None
-        family = socket.AF_INET6 if ':' in self._address[0] else socket.AF_INET
         try:
             # A forked worker has its parent's socket already.
-            self._listener = self._listener or socket.create_server(
-                self._address, family=family
-            )
+            self._listener = self._listener or self._listen()
         except OSError:
             fcntl.lockf(self._lock, fcntl.LOCK_UN)
             raise
         return self._listener
+
+    def _listen(self) -> socket.socket:
+        """On the first port that no service with other totals has taken."""
+        family = socket.AF_INET6 if ':' in self._host else socket.AF_INET
+        *others, last = self._ports
+        for port in others:
+            with contextlib.suppress(OSError):
+                return socket.create_server((self._host, port), family=family)
+        return socket.create_server((self._host, last), family=family)
 
     def _serve(self) -> None:
         """Answer scrapes, one at a time, once the port is ours."""

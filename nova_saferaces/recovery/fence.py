@@ -62,7 +62,10 @@ def put(
     The transaction must not have read yet, or it would miss new events.
     """
     of_theirs = ACTIONS.c.id.in_([action.id for action in fenced])
-    conn.execute(ACTIONS.update().where(of_theirs).values(message='Error'))
+    # Locks do not reach another Galera node. A changed row conflicts there
+    # at commit, and the message may be 'Error' already.
+    for message in (EVENT, 'Error'):
+        conn.execute(ACTIONS.update().where(of_theirs).values(message=message))
     if actions.read(conn, [instance_uuid])[instance_uuid] != log:
         raise errors.ConcurrentChange()
     for action in fenced:

@@ -17,11 +17,40 @@ from nova_saferaces.compat import releases
 from nova_saferaces.compat import table
 from nova_saferaces.db import schema
 from nova_saferaces.tools import connectivity
+from nova_saferaces.tools.status import cluster
 from nova_saferaces.tools.status import ignored_settings
 from nova_saferaces.tools.status import report
 from nova_saferaces.tools.status import rights
 
 CONF = cfg.CONF
+
+DATABASE = 'Database'
+
+
+def local(needs_api_database: bool = False) -> dict[str, list[report.Row]]:
+    """By subject, the checks that ask none of Nova's running services."""
+    of_nova = nova()
+    of_files = configuration(of_nova[0].state != report.PROBLEM)
+    if not needs_api_database and _is_a_cells_configuration():
+        detail = "no API database, which is right only for a cell's conductor"
+        of_database = [report.check('database', report.WARNING, detail)]
+    else:
+        of_database = report.attempt('database', database)
+    return {
+        'Nova': of_nova,
+        'Configuration': of_files,
+        DATABASE: of_database,
+        'Placement': report.attempt('placement', lambda: [placement()]),
+    }
+
+
+def _is_a_cells_configuration() -> bool:
+    try:
+        return bool(
+            CONF.database.connection and not CONF.api_database.connection
+        )
+    except cfg.Error:
+        return False  # The database check names the cause.
 
 
 def nova() -> list[report.Row]:
@@ -94,6 +123,7 @@ def database() -> list[report.Row]:
         detail = f'the first protected service creates version {schema.HEAD}'
     return [
         rights.check(is_current and not lost),
+        *cluster.check(),
         report.check('schema', state, detail, found),
     ]
 

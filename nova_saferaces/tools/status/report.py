@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 OK = 'ok'
@@ -35,3 +35,13 @@ def check(
     version: str | None = None,
 ) -> Row:
     return Row('check', name, state=state, version=version, detail=detail)
+
+
+def attempt(name: str, find: Callable[[], list[Row]]) -> list[Row]:
+    """What one part cannot find out does not hide the others' results."""
+    from nova_saferaces import error_messages
+
+    try:
+        return find()
+    except Exception as error:
+        return [check(name, UNKNOWN, error_messages.describe(error))]

@@ -1,0 +1,52 @@
+"""Makes reads on a Galera cluster see every commit that came before them.
+
+Each promise rests on "write, then read what the others wrote". A node that
+lags would hide their writes, so its reads must wait until it has caught up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from oslo_config import cfg
+import sqlalchemy as sa
+
+if TYPE_CHECKING:
+    from sqlalchemy.engine.interfaces import DBAPIConnection
+
+#: The bit of wsrep_sync_wait that covers SELECT and BEGIN.
+READS = 1
+
+_SETTINGS = "VARIABLES WHERE Variable_name IN ('wsrep_on', 'wsrep_sync_wait')"
+
+
+def sync_wait(connection: DBAPIConnection, scope: str) -> int | None:
+    """The SESSION or GLOBAL wsrep_sync_wait. None if it is not Galera."""
+    if not hasattr(connection, 'get_server_info'):  # MySQL's drivers have it.
+        return None
+    with contextlib.closing(connection.cursor()) as cursor:
+        cursor.execute(f'SHOW {scope} {_SETTINGS}')
+        found = {row[0]: row[1] for row in cursor.fetchall()}
+    is_galera = found.get('wsrep_on') == 'ON'
+    return int(found['wsrep_sync_wait']) if is_galera else None
+
+
+def on_checkout(
+    connection: DBAPIConnection,
+    record: sa.pool.ConnectionPoolEntry,
+    proxy: object,
+) -> None:
+    """For Nova's connections too, since it counts quota and group members."""
+    known = record.info  # Emptied when the connection is made anew.
+    is_wanted = cfg.CONF.saferaces.causal_reads
+    if is_wanted == known.get('saferaces_is_causal', False):
+        return
+    if 'saferaces_sync_wait' not in known:
+        known['saferaces_sync_wait'] = sync_wait(connection, 'SESSION')
+    configured = known['saferaces_sync_wait']
+    if configured is not None and not configured & READS:
+        value = configured | READS if is_wanted else configured
+        with contextlib.closing(connection.cursor()) as cursor:
+            cursor.execute('SET SESSION wsrep_sync_wait = %s', (value,))
+    known['saferaces_is_causal'] = is_wanted
