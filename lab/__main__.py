@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import logging
+import signal
 import sys
 import time
 import warnings
@@ -54,6 +55,29 @@ def down(args: argparse.Namespace) -> int:
     Lab.attach(args.dir).down()
     print('The lab is down.')
     return 0
+
+
+def stop(args: argparse.Namespace) -> int:
+    lab = Lab.attach(args.dir)
+    lab.stop(*_named(lab, args.services), grace=60)
+    return 0
+
+
+def restart(args: argparse.Namespace) -> int:
+    lab = Lab.attach(args.dir)
+    lab.restart(*_named(lab, args.services), grace=60)
+    return 0
+
+
+def reload(args: argparse.Namespace) -> int:
+    lab = Lab.attach(args.dir)
+    for name in _named(lab, args.services):
+        lab.signal(name, signal.SIGHUP, workers=False)
+    return 0
+
+
+def _named(lab: Lab, words: list[str]) -> list[str]:
+    return [name for word in words for name in lab.names(word) or [word]]
 
 
 def status(args: argparse.Namespace) -> int:
@@ -188,6 +212,9 @@ def _parser() -> argparse.ArgumentParser:
         (up, 'start a new lab and leave it running'),
         (down, 'end all of its processes'),
         (status, 'list its services; exit 1 unless all are up'),
+        (stop, 'stop some services'),
+        (restart, 'start some services, stopping them first if need be'),
+        (reload, 'send some services SIGHUP'),
         (trials, 'run races on it and count the wrong outcomes'),
     ):
         command = subparsers.add_parser(run.__name__, help=summary)
@@ -198,6 +225,10 @@ def _parser() -> argparse.ArgumentParser:
             help="the lab's directory (default: .lab in the checkout)",
         )
         commands[run] = command
+    for run in stop, restart, reload:
+        commands[run].add_argument(
+            'services', nargs='+', metavar='SERVICE', help='a name or a kind'
+        )
     _add_up_options(commands[up])
     _add_trials_options(commands[trials])
     return parser

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
 import json
 import pathlib
 
-from lab.errors import LabError
 from lab.processes import Command
 from lab.site import CHECKOUT
 from lab.site import Site
-
-_FAKETIME = '/usr/lib/*/faketime/libfaketimeMT.so.1'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +35,11 @@ class Launch:
 
     def apply(self, command: Command) -> Command:
         env = dict(command.env)
-        if self.plugin:
-            others = env.get('PYTHONPATH', CHECKOUT)
-            env['PYTHONPATH'] = f'{self.plugin}:{others}'
+        path = [self.plugin, env.get('PYTHONPATH', str(CHECKOUT))]
         if self.skew:
-            if not (libraries := glob.glob(_FAKETIME)):
-                raise LabError('A wrong clock needs the package libfaketime.')
-            env['LD_PRELOAD'] = libraries[0]
-            env['FAKETIME'] = f'{self.skew:+}'
-            env['FAKETIME_DONT_FAKE_MONOTONIC'] = env['NO_FAKE_STAT'] = '1'
+            path.append(str(CHECKOUT / 'lab/startup'))
+            env['LAB_CLOCK_SKEW'] = str(self.skew)
+        env['PYTHONPATH'] = ':'.join(filter(None, path))
         return Command(command.argv, env)
 
 

@@ -62,6 +62,15 @@ def control(site: Site, *arguments: str) -> Any:
     return json.loads(output)
 
 
+def run_script(site: Site, script: str) -> None:
+    """In a shell whose rabbitmqctl is this server's."""
+    env = processes.environment({'LANG': 'C.UTF-8', **_environment(site)})
+    env['PATH'] = f'{_SCRIPTS}:{env["PATH"]}'
+    subprocess.check_call(
+        ['sh', '-ec', script], env=env, cwd=site.directory, timeout=300
+    )
+
+
 def connect(site: Site, cell: str | None = None) -> amqp.Connection:
     return amqp.Connection(
         site.address('rabbitmq'),

@@ -56,7 +56,7 @@ class Site:
     @classmethod
     def create(cls, directory: pathlib.Path, spec: Spec) -> Site:
         names = _LISTENERS + _HA_LISTENERS * spec.ha
-        ports = dict(zip(names, _free_ports(len(names))))
+        ports = dict(zip(names, free_ports(len(names))))
         site = cls(directory, spec, ports, secrets.token_hex(16))
         directory.mkdir(parents=True, exist_ok=True)
         # The configuration files hold the password.
@@ -117,7 +117,7 @@ def program(name: str) -> str:
     return str(PREFIX / 'bin' / name)
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     free = []
     # Not the module's generator: a seeded caller would pick the same ports.
     for port in random.SystemRandom().sample(_PORTS, 500):

@@ -22,6 +22,7 @@ GROUP = cfg.OptGroup(
     help='Read once "config_source = saferaces" is in [DEFAULT] and '
     '"driver = saferaces" is in this section.',
 )
+SHADOW, ENFORCE = MODES = ('shadow', 'enforce')
 
 
 def _switch(name: str, help: str) -> cfg.Opt:
@@ -127,6 +128,15 @@ _NEEDS = {
 }
 
 SETTINGS = [
+    # With `choices`, a bad value would raise in the handler of SIGHUP.
+    cfg.StrOpt(
+        'mode',
+        default=ENFORCE,
+        mutable=True,
+        help="enforce, or shadow: Nova's own code then handles every request, "
+        'and the schedulers count what the plugin would have done. SIGHUP '
+        'changes it.',
+    ),
     cfg.StrOpt(
         'scheduler_driver',
         default='saferaces',
@@ -282,6 +292,22 @@ SETTINGS = [
         help='Seconds for which audit and repair leave a recently changed '
         'server, migration or allocation alone.',
     ),
+    cfg.IntOpt(
+        'decision_days',
+        default=14,
+        min=0,
+        max=3650,
+        help='Days for which each scheduling decision is kept for '
+        '"nova-saferaces explain", and each comparison of shadow mode for '
+        '"nova-saferaces status". 0 records none.',
+    ),
+    cfg.IntOpt(
+        'max_decisions',
+        default=100000,
+        min=1,
+        help='The most decisions that are kept, at one for each server and '
+        'about 1 KB each. As many comparisons are kept beside them.',
+    ),
     cfg.PortOpt(
         'metrics_port',
         default=0,
@@ -327,6 +353,14 @@ def is_enabled(conf: cfg.ConfigOpts) -> bool:
     return False
 
 
+def mode(conf: cfg.ConfigOpts) -> str:
+    """As it is configured, which may be none of MODES."""
+    try:
+        return str(conf.saferaces.mode).strip().lower()
+    except (cfg.Error, ValueError):
+        return ''
+
+
 def check(conf: cfg.ConfigOpts) -> None:
     """Register the options, and refuse to start on a bad setting."""
     refusal = errors.StartupRefused
@@ -345,6 +379,8 @@ def check(conf: cfg.ConfigOpts) -> None:
             raise refusal(f'bad value for {name}: {error}') from None
         if value is None or value != value:  # Left empty, or NaN.
             raise refusal(f'{name} needs a value')
+    if mode(conf) not in MODES:
+        raise refusal('[saferaces] mode must be shadow or enforce')
     if ours.lease_max_hold < ours.lease_term:
         raise refusal('[saferaces] lease_max_hold is less than lease_term')
     if ours.metrics_port + ours.metrics_port_count > 2**16:

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 #: Nova's own words for a request that fits nowhere.
 NOT_ENOUGH_HOSTS = 'There are not enough hosts available.'
+NO_PLACEMENT = 'The placement service is unavailable.'
+NO_SCHEDULER = 'No scheduler answered in time.'
 
 
 class Failure(Exception):
     """Its text is the whole message for the operator."""
+
+
+class NoSuchServer(Failure):
+    """Nova has no request for it: it never was, or it has been archived."""
 
 
 class StartupRefused(SystemExit):
@@ -52,14 +58,13 @@ class StartOver(Exception):
     """What a scheduling attempt read is out of date. Read again and retry."""
 
 
-class NoHostFits(Exception):
-    """No host in this snapshot fits. The text is for operators only."""
-
-
 class RequestRefused(Exception):
     """The scheduling request fails with NoValidHost."""
 
-    def __init__(self, cause: str, reason: str) -> None:
-        """`cause` goes to the log; the tenant may see `reason`."""
+    def __init__(self, label: str, cause: str, reason: str) -> None:
+        """`label` is one of `metrics.OUTCOMES`, and `cause` goes to the log.
+
+        The tenant may see `reason`.
+        """
         super().__init__(cause)
-        self.reason = reason
+        self.label, self.reason = label, reason

@@ -11,6 +11,7 @@ from nova_saferaces import conf
 from nova_saferaces import plugin
 from nova_saferaces.compat import patches
 from nova_saferaces.db import cleanups
+from nova_saferaces.db import decisions
 
 
 class SafeRacesFixture(fixtures.Fixture):
@@ -26,3 +27,4 @@ class SafeRacesFixture(fixtures.Fixture):
         self.addCleanup(patches.uninstall)
         plugin.install()
         self.addCleanup(cleanups.forget)
+        self.addCleanup(decisions.forget)

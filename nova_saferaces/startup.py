@@ -21,6 +21,7 @@ from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces import metrics
+from nova_saferaces import mode
 from nova_saferaces.compat import checks
 from nova_saferaces.compat import patches
 from nova_saferaces.compat import releases
@@ -43,12 +44,13 @@ def scheduler_manager(*args: Any, **kwargs: Any) -> object:
         from nova_saferaces.scheduler import manager
         from nova_saferaces.tools.audit import mending
         from nova_saferaces.tools.audit import periodic
+        from nova_saferaces.tools.status import service_count
 
         classes = loading.scheduler_classes()
         _require_tables()
-    audit = periodic.Auditor().run_if_due
+    tasks = periodic.Auditor().run_if_due, service_count.Counter().run
     return manager.SchedulerManager(
-        *classes, audit, mending.mend, *args, **kwargs
+        *classes, tasks, mending.mend, *args, **kwargs
     )
 
 
@@ -91,6 +93,7 @@ def _starting(service: str) -> Iterator[None]:
         print(refusal, file=sys.stderr)
         sys.exit(_GUNICORN_BOOT_ERROR)
     patches.install(service, conf.Switches.read())
+    CONF.register_mutate_hook(mode.on_reload)
     _log_protections(service)
 
 
@@ -152,6 +155,10 @@ def _require_tables() -> None:
 
 def _log_protections(service: str) -> None:
     switches = conf.switches_of(service)
+    if mode.is_shadow():
+        text = 'nova-saferaces %s is in shadow mode, and protects nothing'
+        LOG.warning(text, metadata.version('nova-saferaces'))
+        return
     LOG.info(
         'nova-saferaces %s protects this %s. On: %s. Off: %s.',
         metadata.version('nova-saferaces'),

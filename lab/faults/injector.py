@@ -38,7 +38,7 @@ RESPAWN = 60.0
 # Only those that guard a request, and no announcement of a service.
 HOLDERS = """
 SELECT name, owner FROM saferaces_leases
-WHERE name NOT REGEXP '^(api:|audit|scheduler:|recovery|sweep)'"""
+WHERE name NOT REGEXP '^(api:|audit|scheduler:|recovery|sweep|gauge:)'"""
 # Not a host that is forced down: it is being evacuated.
 HOSTS = """
 SELECT host, host IN (

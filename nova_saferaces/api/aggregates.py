@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from concurrent import futures
 import contextlib
+import functools
 from typing import Any
 
 from nova import exception
@@ -17,6 +18,7 @@ from oslo_log import log as logging
 from sqlalchemy import orm
 
 from nova_saferaces import errors
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.api import http_errors
 from nova_saferaces.cloud import placement
@@ -31,31 +33,47 @@ _FANOUT_DEADLINE = 5
 _held: threads.Current[leases.Lease] = threads.Current()
 
 
+def _unless_shadow(ours: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(ours)
+    def method(self: AggregateAPI, *args: Any, **kwargs: Any) -> object:
+        if mode.is_shadow():
+            return getattr(self._stock, ours.__name__)(*args, **kwargs)
+        return ours(self, *args, **kwargs)
+
+    return method
+
+
 class AggregateAPI(compute_api.AggregateAPI):
     def __init__(self) -> None:
         super().__init__()
+        self._stock = AggregateAPI.__bases__[0]()
         self.query_client = _FanoutWithDeadline()
 
     @property
     def placement_client(self) -> _FirstNodeClient:
         return _FirstNodeClient()
 
+    @_unless_shadow
     def update_aggregate(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
             return super().update_aggregate(*args, **kwargs)
 
+    @_unless_shadow
     def update_aggregate_metadata(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
             return super().update_aggregate_metadata(*args, **kwargs)
 
+    @_unless_shadow
     def delete_aggregate(self, *args: Any, **kwargs: Any) -> object:
         with _serialized():
             return super().delete_aggregate(*args, **kwargs)
 
+    @_unless_shadow
     def add_host_to_aggregate(self, *args: Any) -> objects.Aggregate:
         with _synced(*args, joins=True):
             return super().add_host_to_aggregate(*args)
 
+    @_unless_shadow
     def remove_host_from_aggregate(self, *args: Any) -> objects.Aggregate:
         with _synced(*args, joins=False):
             return super().remove_host_from_aggregate(*args)

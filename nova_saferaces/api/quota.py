@@ -20,6 +20,7 @@ from nova.db.api import models
 from nova.limit import utils as limit_utils
 import sqlalchemy as sa
 
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.api import admission
 from nova_saferaces.api import http_errors
@@ -87,7 +88,7 @@ def _request(
 def dispatch(
     stock: Callable[..., object], *args: Any, **kwargs: Any
 ) -> object:
-    with _request():
+    with contextlib.nullcontext() if mode.is_shadow() else _request():
         return stock(*args, **kwargs)
 
 
@@ -95,6 +96,8 @@ class API(compute_api.API):
     """Records what a request's servers will become, for the checks to see."""
 
     def _provision_instances(self, *args: Any, **kwargs: Any) -> object:
+        if mode.is_shadow():
+            return super()._provision_instances(*args, **kwargs)
         context, flavor, _, max_count, _, image, _, disks = args[:8]
         root = disks and disks.root_bdm()
         is_bfv = bool(root and root.is_volume)

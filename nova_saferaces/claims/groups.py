@@ -7,7 +7,8 @@ lease only makes that rare.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import collections
+from collections.abc import Collection, Iterable, Iterator, Sequence
 import contextlib
 
 from nova import exception
@@ -175,6 +176,21 @@ class Members:
             return is_known and host in (self.hosts or [host])
         present = self.by_host.get(host, set())
         return instance_uuid in present or len(present) < self._limit_per_host
+
+    def breach(self, hosts: Sequence[str]) -> str | None:
+        """Of the hosts of the servers being placed, one against the policy."""
+        others = {
+            host: count
+            for host, uuids in self.by_host.items()
+            if (count := len(uuids - self._placing))
+        }
+        for host, count in collections.Counter(hosts).items():
+            if self.group.policy == AFFINITY:
+                if others and host not in others:
+                    return host
+            elif others.get(host, 0) + count > self._limit_per_host:
+                return host
+        return None
 
     def rivals_on(self, host: str, node_uuid: str) -> set[str]:
         """After a claim: unseen members that make it break anti-affinity.

@@ -7,6 +7,7 @@ import hashlib
 import json
 from typing import Any
 
+from nova import exception
 from nova import objects
 from nova.context import RequestContext
 
@@ -89,6 +90,14 @@ def cells_for(
     if cell and not destination.allow_cross_cell_move:
         return [cell]
     return list(enabled)
+
+
+def failure(reason: str) -> exception.NoValidHost:
+    """For a request that failed although there may be a host for it.
+
+    Nova cleans up only after this class, whose usual text would mislead.
+    """
+    return exception.NoValidHost(f'Scheduling failed. {reason}')
 
 
 def lease_name(instance_uuid: str) -> str:

@@ -10,6 +10,7 @@ from nova.context import RequestContext
 from nova.db.main import models
 import sqlalchemy as sa
 
+from nova_saferaces import mode
 from nova_saferaces.cloud import cells
 from nova_saferaces.db import engine
 from nova_saferaces.db import outages
@@ -91,7 +92,7 @@ def action_event_finish(
             ending = {k: v for k, v in values.items() if k in EVENTS.c}
             conn.execute(EVENTS.update().filter_by(id=still_open[0]), ending)
 
-    if values['event'] in _RESCHEDULED:
+    if values['event'] in _RESCHEDULED and not mode.is_shadow():
         # It only helps recovery, so must not fail the host's handler.
         with contextlib.suppress(*outages.ERRORS):
             cells.write(context, finish_next)

@@ -17,6 +17,7 @@ from oslo_log import log as logging
 import sqlalchemy as sa
 
 from nova_saferaces import error_messages
+from nova_saferaces import mode
 from nova_saferaces.db import engine
 from nova_saferaces.db import outages
 
@@ -38,6 +39,8 @@ def load_context_cells(stock: Callable[[], None]) -> None:
 
 
 def _load_cells(module: ModuleType, stock: Callable[[], None]) -> None:
+    if mode.is_shadow():
+        return stock()
     known = {cell.uuid for cell in module.CELLS}
     try:
         with outages.not_waiting():

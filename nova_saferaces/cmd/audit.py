@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+import re
+from typing import TYPE_CHECKING, Any
 
 from oslo_config import cfg
 
 from nova_saferaces.cmd import base
+from nova_saferaces.cmd import text
 from nova_saferaces.tools.audit import findings
 
 if TYPE_CHECKING:
@@ -15,10 +18,13 @@ if TYPE_CHECKING:
 
 # How many calls to placement may run at once.
 _WIDTH = 4
+_WITHOUT_GRACE = re.compile(f'"{findings.REPAIR}(?! --grace)')
 
 
 class Auditing(base.Lister):
     """What audit and repair share."""
+
+    _grace: int | None = None
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
@@ -48,7 +54,7 @@ class Auditing(base.Lister):
 
         connectivity.api_database()
         connectivity.placement()
-        grace = parsed_args.grace
+        self._grace = grace = parsed_args.grace
         return Cloud(
             context.get_admin_context(),
             cfg.CONF.saferaces.audit_grace if grace is None else grace,
@@ -73,10 +79,18 @@ class Auditing(base.Lister):
         if report.hidden and cloud.grace:
             self.say(
                 f'{report.hidden} more may be wrong or only under way: they '
-                f'changed within the last {cloud.grace:g} seconds. "audit '
-                f'--grace 0" shows them.'
+                f'changed within the last {cloud.grace:g} seconds. '
+                f'"nova-saferaces audit --grace 0" shows them.'
             )
         return found
+
+    def pasteable(self, sentence: str) -> str:
+        """A repair finds only what its own grace period lets it."""
+        if self._grace is not None:
+            sentence = _WITHOUT_GRACE.sub(
+                rf'\g<0> --grace {self._grace}', sentence
+            )
+        return super().pasteable(sentence)
 
     def report_gaps(self, cloud: Cloud) -> None:
         for gap in cloud.gaps():
@@ -86,14 +100,49 @@ class Auditing(base.Lister):
 class Audit(Auditing):
     """Find drift between Nova and placement. Changes nothing."""
 
+    wrap_at = 36
+    _report: Iterable[str] | None = None
+
+    def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
+        parser = super().get_parser(prog_name)
+        parser.set_defaults(formatter=None)
+        parser.epilog = 'Without -f or -c it prints a report, by cause.'
+        return parser
+
+    def run(self, parsed_args: argparse.Namespace) -> int:
+        self._wants_report = not (
+            parsed_args.formatter
+            or parsed_args.columns
+            or parsed_args.sort_columns
+        )
+        parsed_args.formatter = parsed_args.formatter or 'table'
+        return super().run(parsed_args)
+
     def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
+        from nova_saferaces.cmd import audit_report
+        from nova_saferaces.tools.audit import labels
+
         cloud = self.connect(parsed_args)
         found = self.find(cloud, parsed_args)
+        if self._wants_report:
+            self._report = audit_report.lines(
+                found,
+                labels.of(cloud, found),
+                parsed_args.kind,
+                self.pasteable,
+            )
         self.report_gaps(cloud)
         self.found = bool(found)
         fields = [name for name in findings.Finding._fields if name != 'basis']
         rows = [[getattr(each, name) for name in fields] for each in found]
         return [name.title() for name in fields], rows
+
+    def produce_output(self, *args: Any) -> int:
+        if self._report is None:
+            return super().produce_output(*args)
+        for line in self._report:
+            print(text.printable(line), file=self.app.stdout)
+        return 0
 
 
 def _seconds(text: str) -> int:

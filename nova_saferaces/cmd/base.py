@@ -9,6 +9,8 @@ import argparse
 from collections.abc import Iterator
 import contextlib
 import logging
+import re
+import shlex
 import time
 import traceback
 from typing import Iterable, Sequence, Tuple
@@ -28,6 +30,8 @@ FOUND = 1
 UNSURE = 2
 
 _PROGRESS_EVERY = 2
+_OURS = re.compile(r'"nova-(saferaces|manage)(?= )')
+_SENTENCES = ('Detail', 'Remedy')
 
 #: What a Lister returns: the names of its columns, and its rows.
 Table = Tuple[Sequence[str], Iterable[Sequence[object]]]
@@ -51,6 +55,7 @@ class Command(command.Command):
     found = False
     needs_supported_nova = True
     _is_partial = False
+    _config: Sequence[str] = ()
     _next_progress = 0.0
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
@@ -62,9 +67,10 @@ class Command(command.Command):
         from nova_saferaces import error_messages
 
         self._next_progress = time.monotonic() + _PROGRESS_EVERY
+        self._config = [*self.app_args.config, *parsed_args.config]
         try:
             with self._quiet_libraries():
-                self.configure([*self.app_args.config, *parsed_args.config])
+                self.configure(self._config)
                 super().run(parsed_args)
         except BrokenPipeError:
             raise
@@ -79,7 +85,6 @@ class Command(command.Command):
         return FOUND if self.found else FINE
 
     def configure(self, arguments: Sequence[str]) -> None:
-
         if self.needs_supported_nova and (problem := releases.too_old()):
             raise errors.Failure(problem)
         load_config(arguments)
@@ -97,9 +102,14 @@ class Command(command.Command):
             self._next_progress = time.monotonic() + _PROGRESS_EVERY
             self.say(line)
 
+    def pasteable(self, sentence: str) -> str:
+        """Gives each command that it quotes our configuration files."""
+        options = ''.join(f' {shlex.quote(each)}' for each in self._config)
+        return _OURS.sub(lambda found: found[0] + options, sentence)
+
     def say(self, line: str) -> None:
         """Print a line on standard error."""
-        self.app.stderr.write(f'{text.printable(line)}\n')
+        self.app.stderr.write(f'{text.printable(self.pasteable(line))}\n')
         self.app.stderr.flush()
 
     @contextlib.contextmanager
@@ -131,6 +141,15 @@ class Lister(Command, lister.Lister):
         data: Iterable[Sequence[object]],
     ) -> int:
         form = parsed_args.formatter
+        data = [
+            [
+                self.pasteable(value)
+                if name in _SENTENCES and isinstance(value, str)
+                else value
+                for name, value in zip(column_names, row)
+            ]
+            for row in data
+        ]
         if form not in ('json', 'yaml'):
             render = text.csv_cell if form == 'csv' else text.cell
             data = [[render(value) for value in row] for row in data]

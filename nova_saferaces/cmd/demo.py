@@ -13,11 +13,11 @@ from nova_saferaces.cmd import base
 
 
 class Demo(command.Command):
-    """Run five reported races on stock and on protected Nova.
+    """Run races on stock and on protected Nova.
 
     Nova and placement run in process, on SQLite, with fake hosts. Exits 0 if
     every protected run held, 1 if one did not, and 2 if the demo could not
-    run.
+    run or a run gave no answer.
     """
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
@@ -46,11 +46,17 @@ class Demo(command.Command):
         finally:
             signal.signal(signal.SIGTERM, previous)
         print(f'\n{compare.render(pairs)}', file=self.app.stdout)
-        failed = sum(ours.verdict != runner.HELD for _, ours in pairs)
-        if failed:
+        verdicts = [ours.verdict for _, ours in pairs]
+        if unknown := verdicts.count(runner.UNKNOWN):
+            self._say(
+                f'{unknown} of {len(pairs)} protected runs gave no answer, as '
+                f'on a machine that is too busy. That is no verdict on the '
+                f'plugin; run the demo again.'
+            )
+        if failed := verdicts.count(runner.RACE):
             self._say(f'{failed} of {len(pairs)} protected runs failed.')
             return base.FOUND
-        return base.FINE
+        return base.UNSURE if unknown else base.FINE
 
     def _say(self, text: str) -> None:
         # One write, as both halves report through here.

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import argparse
 
-from oslo_config import cfg
-
-from nova_saferaces import conf
 from nova_saferaces import errors
 from nova_saferaces.cmd import base
+from nova_saferaces.cmd import simulating
 
 
-class Explain(base.Lister):
-    """Replay a server's request now, without claiming, step by step.
+class Explain(simulating.Simulating):
+    """Show what was decided for a server, and what would be now.
 
     Exits 0 if a host could take the server, 1 if none could, and 2 if it
-    could not tell. With --host, that host alone counts.
+    could not tell. With --host, that host alone counts. Where only the record
+    is shown, it exits by the last decision.
     """
-
-    wrap_at = 70
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
-        parser.add_argument('server', help="the server's UUID or name")
         parser.add_argument(
+            'server', help="the server's UUID or name, or a request ID"
+        )
+        only = parser.add_mutually_exclusive_group()
+        only.add_argument(
+            '--recorded',
+            action='store_true',
+            help='show only what was recorded',
+        )
+        only.add_argument(
             '--host', help='say why this compute host or node is out'
         )
         parser.add_argument(
@@ -36,26 +41,40 @@ class Explain(base.Lister):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
-        from nova import context as nova_context
-
-        from nova_saferaces.tools import connectivity
+        from nova_saferaces import error_messages
         from nova_saferaces.tools.explain import account
+        from nova_saferaces.tools.explain import history
 
-        try:
-            conf.check(cfg.CONF)
-            connectivity.api_database()
-            connectivity.placement()
-            self.progress('Replaying the request.')
-            with account.never_committing():
-                story = account.Account(
-                    nova_context.get_admin_context(),
-                    parsed_args.server,
-                    parsed_args.host,
-                )
-                rows = list(story.rows(parsed_args.top))
-        except errors.StartupRefused as refusal:
-            raise errors.Failure(refusal.cause) from None
-        self.found = not story.has_host
-        if story.gaps:
-            self.partial('; '.join(story.gaps))
+        context = self.prepare_to_simulate()
+        given, server = parsed_args.server, None
+        if request_id := history.as_request_id(given):
+            if parsed_args.host:
+                raise errors.Failure('--host needs a server, not a request')
+            found = history.records(request_id=request_id)
+        else:
+            server = history.as_uuid(given) or history.server_named(
+                self.cells, given
+            )
+            found = history.records(instance_uuid=server)
+        rows = list(history.rows(found, parsed_args.top))
+        self.found = not history.was_placed(found)
+        if server and not parsed_args.recorded:
+            try:
+                with self.simulating():
+                    story = account.Account(
+                        context, self.cells, server, parsed_args.host
+                    )
+                    rows = list(story.rows(parsed_args.top, rows))
+                self.found = not story.has_host
+                if story.gaps:
+                    self.partial('; '.join(story.gaps))
+            except Exception as error:
+                if not rows:
+                    raise
+                if parsed_args.host or not isinstance(
+                    error, errors.NoSuchServer
+                ):
+                    self.partial(error_messages.describe(error))
+        elif not rows:
+            raise errors.Failure(f'nothing is recorded of {given}')
         return [name.title() for name in account.Row._fields], rows

@@ -18,6 +18,7 @@ class Repair(audit.Auditing):
     """Mend what the audit can prove wrong. A dry run unless --apply."""
 
     COLUMNS = ('Kind', 'Subject', 'Outcome', 'Detail')
+    wrap_at = 40
 
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)

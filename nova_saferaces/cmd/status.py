@@ -14,8 +14,8 @@ from nova_saferaces.tools.status import report
 class Status(base.Lister):
     """Show whether each service is protected, and whether it could be.
 
-    Exits 0 if all is well, 1 if a service is unprotected or a check finds a
-    problem, and 2 if something could not be reached.
+    Exits 0 if all is well, 1 if a service is unprotected or in shadow mode or
+    a check finds a problem, and 2 if something could not be reached.
     """
 
     needs_supported_nova = False  # It reports an old Nova in a row.
@@ -41,7 +41,8 @@ class Status(base.Lister):
     def take_action(self, parsed_args: argparse.Namespace) -> base.Table:
         rows = self._rows(parsed_args.preflight, parsed_args.timeout)
         self.found = any(
-            row.state in (report.PROBLEM, report.UNPROTECTED) for row in rows
+            row.state in (report.PROBLEM, report.SHADOW, report.UNPROTECTED)
+            for row in rows
         )
         unknown = [row for row in rows if row.state == report.UNKNOWN]
         if unknown:
@@ -54,6 +55,7 @@ class Status(base.Lister):
 
     def _rows(self, is_preflight: bool, timeout: int) -> list[report.Row]:
         from nova_saferaces.tools.status import broker
+        from nova_saferaces.tools.status import comparisons
         from nova_saferaces.tools.status import leases
         from nova_saferaces.tools.status import preflight
         from nova_saferaces.tools.status import service_report
@@ -82,6 +84,7 @@ class Status(base.Lister):
         ):
             detail = 'a service that restarts with these files becomes stock'
             rows.append(report.check('configuration', report.WARNING, detail))
-        return rows + (
-            report.attempt('leases', leases.held) if has_tables else []
-        )
+        if has_tables:
+            rows += report.attempt('shadow', comparisons.rows)
+            rows += report.attempt('leases', leases.held)
+        return rows

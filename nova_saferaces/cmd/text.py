@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 import re
 import textwrap
 
 # What a spreadsheet would run, and what a terminal would obey.
 _FORMULA = re.compile(r'\s*[=+\-@]')
 _CONTROL = re.compile(r'[\x00-\x09\x0b-\x1f\x7f-\x9f]')
+_COMMAND = re.compile(
+    r'"((?:nova-saferaces|(?:nova|placement)-manage|openstack) [^"]*)"[.,;]?'
+)
 
 
 class _Blank(str):
@@ -33,9 +37,23 @@ def cell(value: object) -> object:
 def wrapped(value: object, width: int) -> object:
     if not value or not isinstance(value, str):
         return value
-    return textwrap.fill(
-        value, width, break_long_words=False, break_on_hyphens=False
-    )
+    return '\n'.join(lines(value, width))
+
+
+def lines(sentence: str, width: int, indent: str = '') -> Iterator[str]:
+    """A command that it quotes gets a line of its own, however long."""
+    for number, part in enumerate(_COMMAND.split(sentence)):
+        if number % 2:
+            yield f'{indent}  {part}'
+        else:
+            yield from textwrap.wrap(
+                part.strip(),
+                width,
+                initial_indent=indent,
+                subsequent_indent=indent,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
 
 
 def csv_cell(value: object) -> object:

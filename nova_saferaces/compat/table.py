@@ -70,6 +70,15 @@ nova.scheduler.manager
 nova.scheduler.host_manager:HostManager
   override __init__
 """, is_hook=True),
+    Group('scheduler', None,
+          "Records each decision, and in shadow mode keeps Nova's own host "
+          'manager current.', """
+nova.scheduler.host_manager:HostManager
+  override get_filtered_hosts(self, hosts, ...) get_weighed_hosts
+nova.scheduler.manager:SchedulerManager
+  override reset(self) update_aggregates delete_aggregate update_instance_info
+    delete_instance_info sync_instance_info
+"""),
     Group('conductor scheduler', None,
           'Starts our work in each worker, and tells `status` that the '
           'service is protected.', """

@@ -8,7 +8,6 @@ import json
 from typing import Any
 import uuid
 
-from nova import exception
 from nova import objects
 from nova.context import RequestContext
 from nova.scheduler.client import report
@@ -70,9 +69,7 @@ class ClaimingClient:
         except errors.PlacementUnavailable as error:
             # The claim may have landed, so Nova must not try the next host.
             LOG.warning('Placement is unavailable: %s', error)
-            raise exception.NoValidHost(
-                reason='The placement service is unavailable.'
-            ) from None
+            raise requests.failure(errors.NO_PLACEMENT) from None
 
 
 @dataclasses.dataclass

@@ -25,12 +25,14 @@ from oslo_log import log as logging
 from oslo_service import periodic_task
 
 from nova_saferaces import conf
+from nova_saferaces import errors
 from nova_saferaces import metrics
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import servers
 from nova_saferaces.conductor import alternates
 from nova_saferaces.conductor import builds
 from nova_saferaces.conductor import ended_boots
+from nova_saferaces.conductor import endpoint
 from nova_saferaces.conductor import failures
 from nova_saferaces.conductor import moves
 from nova_saferaces.conductor import operation
@@ -55,9 +57,10 @@ class ConductorManager(sweep.PeriodicTasksMixin, manager.ConductorManager):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.additional_endpoints.remove(self.compute_task_mgr)
-        self.compute_task_mgr = ComputeTaskManager()
-        self.additional_endpoints.append(self.compute_task_mgr)
+        stock, ours = self.compute_task_mgr, ComputeTaskManager()
+        self.compute_task_mgr = ours
+        self.additional_endpoints.remove(stock)
+        self.additional_endpoints.append(endpoint.ByMode(stock, ours))
         self._sweeper = sweep.Sweeper(conf.Switches.read())
         self._built_in = os.getpid()
 
@@ -231,13 +234,18 @@ class ComputeTaskManager(manager.ComputeTaskManager):
             raise
         except Exception as error:
             # Of Nova's callers, only an evacuation sets `ignore_hosts`.
-            if not requests.field(request_spec, 'ignore_hosts'):
+            is_evacuation = requests.field(request_spec, 'ignore_hosts')
+            is_build = isinstance(operation.current(), builds.FirstBuild)
+            if isinstance(error, scheduler_client.UNANSWERED):
+                if is_build or is_evacuation:
+                    raise requests.failure(errors.NO_SCHEDULER) from error
+            if not is_evacuation:
                 raise
             LOG.exception('Scheduling an evacuation failed')
-            reason = f'Scheduling failed ({type(error).__name__}).'
+            reason = f'The error was {type(error).__name__}.'
             if isinstance(error, outages.ERRORS):
                 reason = outages.MESSAGE
-            raise exception.NoValidHost(reason=reason) from error
+            raise requests.failure(reason) from error
         operation.current().after_scheduling(instance_uuids, host_lists)
         return host_lists
 

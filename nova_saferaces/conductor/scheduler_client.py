@@ -23,6 +23,7 @@ import oslo_messaging as messaging
 from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
+from nova_saferaces import metrics
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
 from nova_saferaces.cloud import allocations
@@ -31,6 +32,7 @@ from nova_saferaces.conductor import failures
 from nova_saferaces.conductor import operation
 from nova_saferaces.coordination import resend_topic
 from nova_saferaces.db import claim_journal
+from nova_saferaces.db import decisions
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
@@ -38,7 +40,7 @@ from nova_saferaces.db import schema
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
 
-_UNANSWERED = (messaging.MessagingTimeout, messaging.MessageDeliveryFailure)
+UNANSWERED = (messaging.MessagingTimeout, messaging.MessageDeliveryFailure)
 _PING_TIMEOUT = 5
 # After an unanswered ping, how long requests go without another.
 _PING_PAUSE = 30
@@ -97,13 +99,29 @@ class QueryClient(query.SchedulerQueryClient):
                     return self._protected.select_destinations(
                         *call, **options
                     )
-                except _UNANSWERED as error:
+                except UNANSWERED as error:
                     if sent > CONF.saferaces.resend_attempts:
                         raise
                     LOG.warning('Sending the request again after: %s', error)
+                    text = 'No scheduler answered, so it was sent again.'
+                    decisions.tell(
+                        decisions.RESEND,
+                        context.request_id,
+                        instance_uuids,
+                        text,
+                    )
         except Exception as error:
             # If the only copy was refused, no scheduler can still claim.
             refused = isinstance(error, exception.NoValidHost) and sent <= 1
+            if isinstance(error, UNANSWERED):
+                metrics.request_ended('no_scheduler')
+                text = f'{errors.NO_SCHEDULER} The conductor gave up.'
+                decisions.tell(
+                    decisions.UNANSWERED,
+                    context.request_id,
+                    instance_uuids,
+                    text,
+                )
             if request and not refused:
                 request.abandon()
             raise
@@ -126,7 +144,7 @@ class QueryClient(query.SchedulerQueryClient):
             return False
         try:
             return bool(self._pinger.call(context, 'ping'))
-        except _UNANSWERED:
+        except UNANSWERED:
             LOG.warning("No protected scheduler answers; using Nova's topic")
             self._silent = (announced, time.monotonic() + _PING_PAUSE)
             return False
@@ -163,11 +181,11 @@ class _SentRequest:
             return self._request.facts(server, kept=kept)
         except errors.PlacementUnavailable as error:
             cause = error_messages.describe(error)
-            reason = 'The placement service is unavailable.'
+            reason = errors.NO_PLACEMENT
         except outages.ERRORS as error:
             cause, reason = error_messages.describe(error), outages.MESSAGE
         LOG.warning('Cannot schedule the move of %s: %s', instance_uuid, cause)
-        raise exception.NoValidHost(reason=reason)
+        raise requests.failure(reason)
 
     def _free_destinations(self) -> None:
         # Long enough for the lease of a dead scheduler to run out.

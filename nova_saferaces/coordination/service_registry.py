@@ -12,6 +12,7 @@ import contextlib
 from importlib import metadata
 import json
 import os
+from typing import Any
 import uuid
 
 from nova import baserpc
@@ -21,6 +22,7 @@ from oslo_config import cfg
 import sqlalchemy as sa
 
 from nova_saferaces import conf
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.compat import releases
 from nova_saferaces.db import engine
@@ -37,7 +39,8 @@ API_PREFIX = 'api:'
 API_BEAT = 10
 
 # The servers of each operation that this worker is running.
-_work: dict[object, Collection[str]] = {}
+# None for one that Nova's own code runs, in shadow mode.
+_work: dict[object, Collection[str] | None] = {}
 
 
 def _introduce(service: str) -> dict[str, object]:
@@ -49,6 +52,14 @@ def _introduce(service: str) -> dict[str, object]:
         'on': [name for name in switches if conf.is_on(name)],
         'off': [name for name in switches if not conf.is_on(name)],
     }
+
+
+def _in_this_mode(introduction: dict[str, Any]) -> dict[str, Any]:
+    if not mode.is_shadow():
+        return introduction
+    # A release that knows no modes then takes it for unprotected.
+    off = [*introduction['on'], *introduction['off']]
+    return {**introduction, 'mode': conf.SHADOW, 'on': [], 'off': off}
 
 
 class _ProtectedName(str):
@@ -67,13 +78,16 @@ def ping(
     answer = stock(endpoint, context, arg)
     name = endpoint.service_name
     if isinstance(name, _ProtectedName) and arg == QUESTION:
-        answer[QUESTION] = name.introduction
+        answer[QUESTION] = _in_this_mode(name.introduction)
     elif isinstance(name, _ProtectedName) and arg == WORK:
-        answer[QUESTION] = {
-            'worker': name.introduction['worker'],
-            'workers': name.workers,
-            'working_on': [u for some in _work.copy().values() for u in some],
-        }
+        work = _work.copy().values()
+        # Recovery ends nothing while a conductor answers as a stock one.
+        if not mode.is_shadow() and None not in work:
+            answer[QUESTION] = {
+                'worker': name.introduction['worker'],
+                'workers': name.workers,
+                'working_on': [uuid for some in work for uuid in some or ()],
+            }
     return answer
 
 
@@ -96,8 +110,11 @@ def advice_on(plain_plugins: Collection[str]) -> str:
 
 
 @contextlib.contextmanager
-def working_on(instance_uuids: Collection[str]) -> Iterator[None]:
-    """Keeps recovery from taking these servers' operation for dead."""
+def working_on(instance_uuids: Collection[str] | None) -> Iterator[None]:
+    """Keeps recovery from taking these servers' operation for dead.
+
+    With None, it keeps recovery from taking any for dead.
+    """
     token = object()
     _work[token] = instance_uuids
     try:
@@ -119,18 +136,18 @@ class ApiAnnouncement:
             'owner': f'{CONF.host[:200]}:{os.getpid()}:',
             'acquired_at': engine.Now(),
             'checks': 0,
-            'note': json.dumps(introduction),
         }
+        self._introduction = introduction
 
     def renew(self) -> None:
         expiry = engine.Now() + engine.milliseconds(3 * API_BEAT)
         ours = LEASES.update().where(LEASES.c.name == self._name)
         # The next renewal tries again. Requests log database errors.
         with contextlib.suppress(Exception), self._database.begin() as conn:
-            if not conn.execute(ours.values(expires_at=expiry)).rowcount:
-                conn.execute(
-                    LEASES.insert().values(expires_at=expiry, **self._row)
-                )
+            note = json.dumps(_in_this_mode(self._introduction))
+            now = {'expires_at': expiry, 'note': note}
+            if not conn.execute(ours.values(now)).rowcount:
+                conn.execute(LEASES.insert().values(**now, **self._row))
 
 
 def announce_api() -> None:

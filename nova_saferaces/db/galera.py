@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from oslo_config import cfg
 import sqlalchemy as sa
 
+from nova_saferaces import mode
+
 if TYPE_CHECKING:
     from sqlalchemy.engine.interfaces import DBAPIConnection
 
@@ -39,7 +41,7 @@ def on_checkout(
 ) -> None:
     """For Nova's connections too, since it counts quota and group members."""
     known = record.info  # Emptied when the connection is made anew.
-    is_wanted = cfg.CONF.saferaces.causal_reads
+    is_wanted = cfg.CONF.saferaces.causal_reads and not mode.is_shadow()
     if is_wanted == known.get('saferaces_is_causal', False):
         return
     if 'saferaces_sync_wait' not in known:

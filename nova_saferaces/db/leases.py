@@ -141,6 +141,14 @@ def hold(
         lease.release()
 
 
+def overwrite(name: str, note: str, term: float) -> None:
+    """For a row that only carries its note, and is nobody's in particular."""
+    expiry = engine.Now() + engine.milliseconds(term)
+    update = LEASES.update().where(LEASES.c.name == name)
+    if not engine.change(update.values(note=note, expires_at=expiry)):
+        Lease(name, note, term).try_acquire()
+
+
 def live(prefix: str) -> dict[str, str | None]:
     """The unexpired leases whose names start so, and their notes."""
     query = sa.select(LEASES.c.name, LEASES.c.note).where(

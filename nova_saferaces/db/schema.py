@@ -23,7 +23,9 @@ from nova_saferaces.db import tables
 
 LOG = logging.getLogger(__name__)
 
-HEAD = '0001'
+HEAD = '0002'
+#: The oldest on which a service is protected. It only records no decisions.
+ENOUGH = '0001'
 VERSION_TABLE = 'saferaces_alembic_version'
 
 _VERSIONS = f'table {VERSION_TABLE}'
@@ -42,7 +44,12 @@ def ensure() -> None:
         raise errors.SchemaNotReady('[api_database] connection is not set')
     database = api_db.get_engine()
     if database not in _ready:
-        upgrade()
+        try:
+            upgrade()
+        except errors.SchemaNotReady as error:
+            if not ENOUGH <= (version() or '') < HEAD or missing():
+                raise
+            LOG.warning('nova-saferaces records no decisions: %s', error)
         _ready.add(database)
 
 
@@ -88,13 +95,18 @@ def missing() -> list[str]:
 
 
 def version() -> str | None:
-    def read(conn: sa.engine.Connection) -> str | None:
-        if not sa.inspect(conn).has_table(VERSION_TABLE):
-            return None
-        table = sa.table(VERSION_TABLE, sa.column('version_num'))
-        return conn.execute(sa.select(table.c.version_num)).scalar()
+    return engine.read(_read_version)
 
-    return engine.read(read)
+
+def has_decisions() -> bool:
+    return (version() or '') > ENOUGH
+
+
+def _read_version(conn: sa.engine.Connection) -> str | None:
+    if not sa.inspect(conn).has_table(VERSION_TABLE):
+        return None
+    table = sa.table(VERSION_TABLE, sa.column('version_num'))
+    return conn.execute(sa.select(table.c.version_num)).scalar()
 
 
 def _check_what_is_lost(found_version: str) -> list[str]:
@@ -121,7 +133,10 @@ def _find_missing(conn: sa.engine.Connection) -> list[_Missing]:
     if present.isdisjoint([VERSION_TABLE, *tables.METADATA.tables]):
         return []
     lost = [] if VERSION_TABLE in present else [_Missing(_VERSIONS)]
-    for table in tables.METADATA.sorted_tables:
+    is_current = (_read_version(conn) or '') > ENOUGH
+    for table in (
+        tables.METADATA.sorted_tables if is_current else tables.ESSENTIAL
+    ):
         if table.name in present:
             lost += _missing_from(table, inspector)
         else:

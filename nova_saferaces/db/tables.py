@@ -53,10 +53,30 @@ MIRRORS = sa.Table(
     mysql_charset='utf8',
 )
 
+DECISIONS = sa.Table(
+    'saferaces_decisions',
+    METADATA,
+    sa.Column('id', sa.String(32), primary_key=True),
+    sa.Column('kind', sa.String(16), nullable=False),
+    # By the clock of the service, which writes the row a moment later.
+    sa.Column('created_at', sa.BigInteger, nullable=False),
+    sa.Column('request_id', sa.String(64), nullable=False),
+    sa.Column('instance_uuid', sa.String(36), nullable=False),
+    sa.Column('verdict', sa.String(191)),
+    sa.Column('details', sa.Text, nullable=False),
+    sa.Index('saferaces_decisions_age_idx', 'kind', 'created_at'),
+    sa.Index('saferaces_decisions_instance_idx', 'instance_uuid'),
+    sa.Index('saferaces_decisions_request_idx', 'request_id'),
+    mysql_engine='InnoDB',
+    mysql_charset='utf8',
+)
+#: No service is protected without these. Schema 0001 has them.
+ESSENTIAL = (CLAIMS, LEASES, MIRRORS)
+
 
 def try_writes(conn: sa.engine.Connection) -> None:
     """Raise if the user may not write to our tables. It changes no row."""
-    for table in METADATA.sorted_tables:
+    for table in ESSENTIAL:
         unchanged = {column: column for column in table.c}
         nothing = sa.select(table).where(sa.false())
         conn.execute(table.insert().from_select(list(table.c), nothing))

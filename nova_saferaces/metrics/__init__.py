@@ -17,6 +17,34 @@ STALE_VIEW_CORRECTED = 'stale_view_corrected'
 RECOVERY = 'recovery'
 LATE_MESSAGE_REFUSED = 'late_message_refused'
 
+#: For lack of a host, as opposed to a fault.
+REFUSED = 'refused'
+#: The outcome of a scheduling request, by the reason for it.
+OUTCOMES = {
+    '': 'placed',
+    **dict.fromkeys(
+        ('no_candidates', 'no_host_passes', 'request_filter'), REFUSED
+    ),
+    **dict.fromkeys(
+        (
+            'cell_down',
+            'conflicts',
+            'database_down',
+            'error',
+            'holds_resources',
+            'lease_timeout',
+            'no_scheduler',
+            'placement_down',
+            'request_over',
+        ),
+        'failed',
+    ),
+}
+#: Where a request's candidates came from, or that Nova's own code had it.
+PATHS = ('index', 'query', 'nova')
+#: Of a comparison in shadow mode.
+VERDICTS = ('same', 'prevented', 'different', 'unclear')
+
 _recorder: Any = None
 
 
@@ -37,6 +65,15 @@ def count(event: str, amount: int = 1) -> None:
         _recorder.record('events', event, amount)
 
 
+def request_ended(reason: str, path: str | None = None) -> None:
+    count(f'request:{reason}')
+    count(f'path:{path}', bool(path))
+
+
+def compared(verdict: str) -> None:
+    count(f'shadow:{verdict}')
+
+
 def lease_waited(kind: str, seconds: float) -> None:
     """`kind` is a lease's name; what follows a colon in it is dropped."""
     if _recorder:
@@ -47,6 +84,13 @@ def set_findings(counts_by_kind: Mapping[str, int]) -> None:
     """Replace the last audit's findings. Give 0 for a kind with none."""
     if _recorder:
         _recorder.record('findings', '', (time.time(), dict(counts_by_kind)))
+
+
+def set_gauge(name: str, values: Mapping[str, float], lifetime: float) -> None:
+    """Replace all of its series, for so many seconds."""
+    if _recorder:
+        expiry = time.time() + lifetime
+        _recorder.record(f'gauge:{name}', '', (expiry, dict(values)))
 
 
 def start(service: str) -> None:

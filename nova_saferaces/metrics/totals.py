@@ -43,6 +43,52 @@ _COUNTERS = {
         'Steps that were refused because recovery had ended their request.',
     ),
 }
+# Each has a name, a text, its labels, and their values for each event.
+_LABELLED_COUNTERS = (
+    (
+        'saferaces_requests',
+        'Scheduling requests, by what became of them.',
+        ['outcome', 'reason'],
+        {
+            f'request:{r}': [outcome, r]
+            for r, outcome in metrics.OUTCOMES.items()
+        },
+    ),
+    (
+        'saferaces_request_paths',
+        'Scheduling requests, by where their candidates came from.',
+        ['path'],
+        {f'path:{path}': [path] for path in metrics.PATHS},
+    ),
+    (
+        'saferaces_shadow_comparisons',
+        "Sampled requests, by how the plugin's answer compares with Nova's.",
+        ['verdict'],
+        {f'shadow:{verdict}': [verdict] for verdict in metrics.VERDICTS},
+    ),
+)
+_GAUGES = {
+    'last_audit': (
+        'saferaces_last_audit_timestamp_seconds',
+        'When the last periodic audit ended.',
+        [],
+    ),
+    'oldest_stuck': (
+        'saferaces_oldest_stuck_operation_seconds',
+        'The longest that a stuck operation has stood still.',
+        [],
+    ),
+    'services': (
+        'saferaces_services',
+        "Nova's API, conductor and scheduler services.",
+        ['kind', 'state'],
+    ),
+    'stuck': (
+        'saferaces_stuck_operations',
+        'Operations that recovery has not ended in its time.',
+        ['operation'],
+    ),
+}
 _HISTOGRAMS = {
     'phases': ('saferaces_phase_seconds', 'Time spent scheduling.', 'phase'),
     'lease_waits': (
@@ -54,9 +100,10 @@ _HISTOGRAMS = {
 
 #: {family: {service: {label: numbers}}}. A counter has one number; a
 #: histogram has its sum and then a count for each bucket. The family
-#: 'findings' is [time, {kind: count}] instead.
+#: 'findings' is [time, {kind: count}] instead, and 'gauge:NAME' is
+#: [expiry, {labels: value}].
 Totals = Dict[str, Any]
-#: A count or seconds; for 'findings', the time and the counts by kind.
+#: A count or seconds; for 'findings' and gauges, that pair.
 Sample = Union[float, Tuple[float, Dict[str, int]]]
 
 
@@ -105,6 +152,25 @@ class File:
             for service, events in now.get('events', {}).items():
                 counter.add_metric([service], events.get(event, [0])[0])
             yield counter
+        for name, text, labels, series in _LABELLED_COUNTERS:
+            counter = core.CounterMetricFamily(
+                name, text, labels=['service', *labels]
+            )
+            for service, events in now.get('events', {}).items():
+                for event, values in (
+                    series.items() if service != 'api' else ()
+                ):
+                    counter.add_metric(
+                        [service, *values], events.get(event, [0])[0]
+                    )
+            yield counter
+        for key, (name, text, labels) in _GAUGES.items():
+            expiry, series = now.get(f'gauge:{key}', (0, {}))
+            if time.time() < expiry:
+                gauge = core.GaugeMetricFamily(name, text, labels=labels)
+                for joined, value in series.items():
+                    gauge.add_metric(joined.split(','), value)
+                yield gauge
         for family, (name, text, label) in _HISTOGRAMS.items():
             yield _histogram(name, text, label, now.get(family, {}))
         when, counts = now.get('findings', (0, {}))
@@ -134,7 +200,7 @@ def _histogram(
 
 def _add(totals: Totals, more: Totals) -> None:
     for key, value in more.items():
-        if key == 'findings':
+        if key == 'findings' or key.startswith('gauge:'):
             totals[key] = value
         elif isinstance(value, dict):
             _add(totals.setdefault(key, {}), value)

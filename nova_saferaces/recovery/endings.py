@@ -29,6 +29,7 @@ from nova_saferaces.cloud.servers import MAPPINGS
 from nova_saferaces.cloud.servers import MIGRATIONS
 from nova_saferaces.cloud.servers import Migration
 from nova_saferaces.cloud.servers import Server
+from nova_saferaces.db import decisions
 from nova_saferaces.db import engine
 from nova_saferaces.recovery import aftercare
 from nova_saferaces.recovery import burial
@@ -82,6 +83,8 @@ class Ending:
             *(step.value, op.kind, op.uuid, request),
         )
         metrics.count(metrics.RECOVERY)
+        text = f'{step.value} the {op.kind}. {self.cause.format(op.kind)}'
+        decisions.tell(decisions.RECOVERY, request, [op.uuid], text)
 
     def _bury(self) -> None:
         record = self.op.record

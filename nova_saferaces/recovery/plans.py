@@ -41,7 +41,10 @@ def of(op: Operation, are_handlers_dead: bool = False) -> Plan:
     if op.kind == 'boot' and server:
         is_built = server.host and server.vm_state != 'building'
         if not record.has_mapping or (server.host and not record.cell):
-            advice = 'It has no cell; run "nova-manage cell_v2 map_instances"'
+            advice = (
+                f'It has no cell; run "nova-manage cell_v2 map_instances '
+                f'--cell_uuid {server.cell_uuid}"'
+            )
             return Plan(None, advice)
         if is_built or server.vm_state not in ('building', 'error'):
             return Plan(Step.FINISH)  # Its build request was left behind.

@@ -21,9 +21,11 @@ from oslo_log import log as logging
 from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
 from nova_saferaces.coordination import finding_counts
+from nova_saferaces.coordination import gauges
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
 from nova_saferaces.db import schema
@@ -64,7 +66,8 @@ class Recoverer:
         mend: Mend,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._acts = switches.recover_operations
+        self._is_on = switches.recover_operations
+        self._acts = False
         self._mend = mend
         self._clock = clock
         self._lease: leases.Lease | None = None
@@ -93,13 +96,17 @@ class Recoverer:
         try:
             with outages.not_waiting(), cells.in_background():
                 schema.ensure()
-                # Made here, since a lease's owner is this process.
-                self._lease = self._lease or leases.Lease(
-                    finding_counts.RECOVERY, term=_longest_gap()
-                )
+                is_shadow = mode.is_shadow()
+                self._acts = self._is_on and not is_shadow
+                # One that only watches must not keep the others from acting.
+                name = finding_counts.RECOVERY + '-shadow' * is_shadow
+                if not self._lease or self._lease.name != name:
+                    # Made here, since a lease's owner is this process.
+                    self._lease = leases.Lease(name, term=_longest_gap())
                 if self._lease.try_acquire():
                     self._look(context, self._lease, waits)
                 finding_counts.publish()
+                gauges.publish()
         except Exception as error:
             cause = error_messages.describe(error)
             LOG.warning('Recovery will try again: %s', cause)
@@ -159,7 +166,9 @@ class Recoverer:
             if advice := plans.of(op).advice:
                 found[op.uuid] = advice
             elif not self._acts:
-                found[op.uuid] = 'recover_operations is off'
+                found[op.uuid] = (
+                    'recover_operations is off, or the mode is shadow'
+                )
             elif why := _may_be_alive(op, roll_call.about(op.cell), hosts):
                 found[op.uuid] = why
         quiet = [op for op in ops if op.uuid not in found]
@@ -208,6 +217,13 @@ class Recoverer:
                 text = 'The %s of server %s is stuck: %s'
                 LOG.warning(text, op.kind, op.uuid, said[op.uuid])
         self._said = said
+        by_kind = collections.Counter(op.kind for op in stuck)
+        term = _longest_gap()
+        gauges.post(
+            'stuck', {k: by_kind[k] for k in operations.ACTION_NAMES}, term
+        )
+        oldest = max((op.idle_for for op in stuck), default=0)
+        gauges.post('oldest_stuck', {'': round(oldest)}, term)
         counts = collections.Counter(op.finding_kind for op in stuck)
         return {kind: counts[kind] for kind in operations.FINDING_KINDS}
 

@@ -20,6 +20,7 @@ import sqlalchemy as sa
 from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import errors
+from nova_saferaces import mode
 from nova_saferaces.claims import inflight
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
@@ -29,6 +30,7 @@ from nova_saferaces.cloud import servers
 from nova_saferaces.coordination import aggregate_sync
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import cleanups
+from nova_saferaces.db import decisions
 from nova_saferaces.db import engine
 from nova_saferaces.db import leases
 from nova_saferaces.db import outages
@@ -39,6 +41,7 @@ LOG = logging.getLogger(__name__)
 
 _HOUR = 3600
 _DAY = 24 * _HOUR
+_PURGE_EVERY = 600
 _BUSY = (errors.LeaseTimeout, errors.ConcurrentChange, errors.WriteRefused)
 
 # The deleted servers that this process need not sweep again.
@@ -53,7 +56,7 @@ class Sweeper:
 
     def __init__(self, switches: conf.Switches) -> None:
         self._frees_claims = switches.release_claims
-        self._due = 0.0
+        self._due = self._purge_due = 0.0
 
     def run_if_due(self, context: RequestContext) -> None:
         if not engine.is_configured() or time.monotonic() < self._due:
@@ -94,6 +97,9 @@ class Sweeper:
         keep = max(_HOUR, 2 * CONF.long_rpc_timeout)
         claim_journal.purge(keep, claimed_older_than=keep + _DAY)
         leases.purge(_HOUR)
+        if time.monotonic() >= self._purge_due and schema.has_decisions():
+            self._purge_due = time.monotonic() + _PURGE_EVERY
+            decisions.purge()
 
 
 class PeriodicTasksMixin:
@@ -122,7 +128,9 @@ def _free_dead_claims(context: RequestContext) -> None:
             with contextlib.suppress(*_BUSY), leases.hold(name, wait=0):
                 _free_move(context, entry)
     claim_journal.mark_swept(due)
-    _free_deleted(context)
+    # In shadow mode, only finish what was begun while enforcing.
+    if not mode.is_shadow():
+        _free_deleted(context)
 
 
 def _free_move(context: RequestContext, entry: claim_journal.Entry) -> None:

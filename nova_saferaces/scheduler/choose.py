@@ -12,13 +12,12 @@ import uuid
 from nova import objects
 from nova.scheduler.host_manager import HostState
 
-from nova_saferaces import errors
 from nova_saferaces.claims import demand
 from nova_saferaces.claims.request import field
 from nova_saferaces.cloud import allocations
 from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler import rankings
 from nova_saferaces.scheduler.candidates import offers
-from nova_saferaces.scheduler.hosts import ranker as plain_ranker
 from nova_saferaces.scheduler.hosts.copies import Draft
 
 
@@ -34,6 +33,15 @@ class Choice:
     options: list[Option]
     #: What the server takes from that host's state.
     demand: dict[str, object]
+    ranking: rankings.Ranking
+
+
+class NoHostFits(Exception):
+    """No host in this draft fits. The text is for operators only."""
+
+    def __init__(self, cause: str, ranking: rankings.Ranking) -> None:
+        super().__init__(cause)
+        self.ranking = ranking
 
 
 def choose(
@@ -48,16 +56,17 @@ def choose(
     spec, choices = draft.spec, []
     for index, instance_uuid in enumerate(instance_uuids):
         _set_server(spec, instance_uuid)
-        hosts = ranker.rank(spec, hosts, index)
+        with rankings.recording():
+            hosts = ranker.rank(spec, hosts, index)
+            ranking = rankings.current()
         option = _first_with_room(hosts, draft.room)
         if not option:
-            raise errors.NoHostFits(
-                f'{_why_none_fits(hosts, draft)}, at server {index + 1} of '
-                f'{len(instance_uuids)}'
-            )
+            why = _why_none_fits(hosts, draft, ranking.emptying_filter)
+            where = f'server {index + 1} of {len(instance_uuids)}'
+            raise NoHostFits(f'{why}, at {where}', ranking)
         host, candidate = option
         takes = demand.of(spec, candidate, host.limits.get('numa_topology'))
-        choices.append(Choice(instance_uuid, [option], takes))
+        choices.append(Choice(instance_uuid, [option], takes, ranking))
         draft.room.take(allocations.amounts_of(candidate))
         for group in field(spec, 'requested_resources') or ():
             group.provider_uuids = candidate['mappings'][group.requester_id]
@@ -127,12 +136,13 @@ def _first_with_room(
     return None
 
 
-def _why_none_fits(ranked: Sequence[HostState], draft: Draft) -> str:
+def _why_none_fits(
+    ranked: Sequence[HostState], draft: Draft, remover: str | None
+) -> str:
     if ranked:
         return f'none of the {len(ranked)} hosts that pass has room'
     if not draft.offered:
         return "none of placement's candidates is a usable host with room"
-    remover = plain_ranker.emptying_filter()
     return (
         f'{remover or "the forced, requested or ignored hosts"} removed the '
         f'last of {len(draft.offered)} hosts'

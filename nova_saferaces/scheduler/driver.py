@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 import contextlib
 
-from nova import exception
 from nova import objects
 from nova.context import RequestContext
 from oslo_config import cfg
@@ -16,7 +15,7 @@ from nova_saferaces import metrics
 from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
 from nova_saferaces.db import leases
-from nova_saferaces.db import outages
+from nova_saferaces.scheduler import outcome
 from nova_saferaces.scheduler.manager import SchedulerManager
 from nova_saferaces.scheduler.phases import answer
 from nova_saferaces.scheduler.phases import commit
@@ -64,8 +63,10 @@ class Driver:
             CONF.scheduler.max_attempts - 1 if return_alternates else 0
         )
         scheduling = self._observer.begin(request, alternates)
-        with metrics.phase('total'), _as_no_valid_host(request):
-            selections = self._with_request_lease(scheduling)
+        with metrics.phase('total'), outcome.of_driver(scheduling) as result:
+            result.selections = selections = self._with_request_lease(
+                scheduling
+            )
         self._notify_start(scheduling, spec)
         self.manager._notify(context, scheduling.notified_spec, 'end')
         return selections
@@ -140,30 +141,3 @@ def _all_or_nothing(scheduling: Scheduling) -> Iterator[None]:
         except Exception as error:
             LOG.warning('Claims are left to the sweep: %r', error)
         raise
-
-
-@contextlib.contextmanager
-def _as_no_valid_host(request: requests.Request) -> Iterator[None]:
-    """Nova's callers clean up after NoValidHost, and after nothing else."""
-    try:
-        yield
-        return
-    except errors.RequestRefused as refusal:
-        cause, reason = str(refusal), refusal.reason
-    except errors.PlacementUnavailable as error:
-        cause = f'placement is unavailable: {error}'
-        reason = 'The placement service is unavailable.'
-    except errors.LeaseTimeout as error:
-        cause = f'timed out waiting for lease {error}'
-        reason = 'Timed out waiting for another request to finish.'
-    except outages.ERRORS as error:
-        cause = f'a database is unavailable: {str(error).splitlines()[0]}'
-        reason = outages.MESSAGE
-    LOG.info(
-        'No valid host for request %s (%d servers, first %s): %s',
-        request.context.request_id,
-        len(request.instance_uuids),
-        request.instance_uuids[0],
-        cause,
-    )
-    raise exception.NoValidHost(reason=reason) from None

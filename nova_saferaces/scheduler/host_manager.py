@@ -24,6 +24,7 @@ from nova_saferaces.db import engine
 from nova_saferaces.scheduler import aggregates
 from nova_saferaces.scheduler import fastpath
 from nova_saferaces.scheduler import interfaces
+from nova_saferaces.scheduler import rankings
 from nova_saferaces.scheduler.candidates import source as candidates
 from nova_saferaces.scheduler.hosts import ranker
 from nova_saferaces.scheduler.hosts import source as hosts
@@ -44,7 +45,7 @@ _BYPASSED_BY_CACHE = (
 )
 
 
-class HostManager(host_manager.HostManager):
+class HostManager(rankings.HostManager):
     def __init__(self) -> None:
         self.switches = switches = conf.Switches.read()
         self._follows_cells = switches.exhaustive_search
@@ -88,7 +89,7 @@ class HostManager(host_manager.HostManager):
             else candidates.CandidateSource(self, switches)
         )
         self.ranker_class = ranker.Ranker
-        self.filter_handler = ranker.FilterHandler()
+        self.filter_handler = rankings.FilterHandler()
         self.weight_handler = weights.HostWeightHandler()
         #: The classes that are asked about every host, if others are not.
         self.plain_plugins: list[str] = []

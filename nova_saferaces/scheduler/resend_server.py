@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 
@@ -24,7 +25,10 @@ _DRAIN = 1.0
 class _Selections:
     def __init__(self, manager: SchedulerManager) -> None:
         self.target = manager.target
-        self.select_destinations = manager.select_destinations
+        # Protected even if the mode has just changed: it may be a repeat.
+        self.select_destinations = functools.partial(
+            manager._select_with, None
+        )
 
 
 class _Ping:
@@ -52,6 +56,10 @@ class Topic:
         self._closer = threading.Thread(target=self._drain, daemon=True)
         self._server.start()
         self.announce()
+
+    @property
+    def is_open(self) -> bool:
+        return self._ping.is_serving
 
     def announce(self) -> None:
         if not self._ping.is_serving:

@@ -13,6 +13,7 @@ from nova import objects
 from oslo_config import cfg
 from oslo_log import log as logging
 
+from nova_saferaces import error_messages
 from nova_saferaces import errors
 from nova_saferaces.claims import release
 from nova_saferaces.claims import request as requests
@@ -20,6 +21,7 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import servers
 from nova_saferaces.db import claim_journal
 from nova_saferaces.db import leases
+from nova_saferaces.scheduler.rankings import Ranking
 
 CONF = cfg.CONF
 LOG = logging.getLogger(__name__)
@@ -84,6 +86,11 @@ class Scheduling:
     )
     #: Attempts that found no host only because of other requests' claims.
     times_blocked: int = 0
+    #: These three are only for the record of the decision.
+    setbacks: list[str] = dataclasses.field(default_factory=list)
+    is_predicted: bool = False
+    #: By server, from the last round that chose for it.
+    rankings: dict[str, Ranking] = dataclasses.field(default_factory=dict)
     _placement_outages: int = 0
     #: Each provider that placement refused, with the attempt's number.
     _refusals: set[tuple[str, int]] = dataclasses.field(default_factory=set)
@@ -113,8 +120,10 @@ class Scheduling:
                 raise why
         LOG.info('Starting over: %r', why)
         self.restarts += 1
+        self.setbacks.append(f'Started over: {error_messages.one_line(why)}')
         if self.restarts > CONF.saferaces.claim_attempts:
             raise errors.RequestRefused(
+                'conflicts',
                 f'gave up after {self.restarts} attempts; the last: {why!r}',
                 'Too many conflicts with other requests.',
             )

@@ -54,6 +54,8 @@ class Snapshot:
     #: The servers being placed, whose own earlier entries do not count.
     placing: Collection[str]
     broken_providers: Collection[str]
+    #: In the newest draft.
+    hosts_with_room: int = 0
     _mapped: set[str] = dataclasses.field(default_factory=set)
 
     def draft(self, with_other_claims: bool = True) -> copies.Draft:
@@ -70,12 +72,14 @@ class Snapshot:
             for entry in self.claims_unknown_to_hosts():
                 host = self.usable[str(entry.facts.node_uuid)].host
                 claims[host].append(entry)
+        offered = self._offered(room)
+        self.hosts_with_room = len(offered)
         return copies.Draft(
             spec,
             len(self.placing),
             room,
             self.hosts,
-            self._offered(room),
+            offered,
             claims,
             self.counts_io_ops,
             self._instances(claims),

@@ -34,6 +34,7 @@ SPECS = {
     'two-tier': lab.Spec(
         layout='two-tier', api_server='uwsgi', settings=_SETTINGS
     ),
+    'ha': lab.Spec(ha=True, settings=_SETTINGS),
     'eventlet': lab.Spec(concurrency='eventlet', settings=_SETTINGS),
     'another-nova': lab.Spec(
         concurrency='eventlet', settings=_SETTINGS, nova_env=NOVA_ENV

@@ -72,6 +72,12 @@ class LongTest(FaultTest):
             run.with_faults(self.directory, self.seed, ONE_OF_EACH)
         )
 
+    def test_a_highly_available_cloud_violates_nothing(self):
+        count = sum(plan.HA_DECK.values())
+        self.assert_clean(
+            run.with_faults(self.directory, self.seed, count, ha=True)
+        )
+
     def test_stock_nova_is_caught(self):
         record = run.with_faults(
             self.directory, self.seed, 2 * len(FEW), protected=False, only=FEW

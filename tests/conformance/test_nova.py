@@ -11,6 +11,7 @@ from nova import service
 from nova import test
 from nova.api.openstack.compute import aggregates
 from nova.api.openstack.compute import servers
+from nova.tests import functional
 from nova.tests.functional import regressions
 import testscenarios
 
@@ -37,7 +38,11 @@ EXCEPTIONS = pathlib.Path(__file__).with_name('exceptions.txt')
 
 
 def load_tests(loader, found, pattern):
-    suite = loader.loadTestsFromNames(f'{PACKAGE}.{m}' for m in MODULES)
+    names = [f'{PACKAGE}.{module}' for module in MODULES]
+    if os.environ.get('CONFORMANCE') == 'whole':
+        every = pkgutil.walk_packages(functional.__path__, f'{PACKAGE}.')
+        names = [m.name for m in every if '.test_' in m.name and not m.ispkg]
+    suite = loader.loadTestsFromNames(names)
     tests = list(testscenarios.generate_scenarios(suite))
     if not os.environ.get('STOCK'):
         _protect_every_test()

@@ -116,6 +116,8 @@ class Cloud(test.TestCase, integrated_helpers.PlacementInstanceHelperMixin):
             my_ip='127.0.0.1',
             service_down_time=3600,
         )
+        # Tests flush the decisions themselves, so none is written unawares.
+        self.stub_out('nova_saferaces.db.decisions._start_writer', list)
         self.flags(instances=-1, cores=-1, ram=-1, group='quota')
         if releases.validates_responses():
             # Nova's schema rejects its own listing of a server in mid-build.

@@ -14,16 +14,16 @@ Result = collections.namedtuple('Result', 'code rows errors')
 
 
 def run(*arguments):
-    code, out, errors = _run(*arguments, '--format=json')
+    code, out, errors = run_for_text(*arguments, '--format=json')
     return Result(code, json.loads(out or '[]'), errors)
 
 
 def sync():
-    code, out, errors = _run('db', 'sync')
+    code, out, errors = run_for_text('db', 'sync')
     return Result(code, out.splitlines(), errors)
 
 
-def _run(*arguments):
+def run_for_text(*arguments):
     out, errors = io.StringIO(), io.StringIO()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(base, 'load_config'))

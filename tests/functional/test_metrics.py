@@ -62,3 +62,10 @@ class MetricsTest(base.Cloud):
         self.wire.on(faults.is_claim, fill_the_hosts_first)
         self.assertEqual([], self.hosts_offered(self.flavor))
         self.assertEqual([1, 1, 1], events())
+
+        self.wire.on(faults.anything, faults.down)
+        self.hosts_offered(self.flavor)
+        reasons = ('', 'no_candidates', 'placement_down')
+        self.assertEqual(
+            [3, 1, 1], [tally['events', f'request:{r}'] for r in reasons]
+        )

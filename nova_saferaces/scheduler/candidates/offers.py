@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Dict, List, Optional, Tuple, TypedDict
 
 from nova import exception
@@ -56,7 +56,9 @@ def queries_for(
     try:
         request_filter.process_reqspec(context, spec)
     except exception.RequestFilterFailed as error:
-        raise errors.RequestRefused(error.message, error.message) from None
+        raise errors.RequestRefused(
+            'request_filter', error.message, error.message
+        ) from None
 
     def build(with_pcpu: bool) -> utils.ResourceRequest:
         query = utils.resources_from_request_spec(
@@ -170,7 +172,15 @@ class Room:
         fitting = list(filter(self._fits, candidates))
         return fitting[:: max(1, len(fitting) // count)][:count]
 
+    def lacking(self, candidates: Iterable[AllocationRequest]) -> list[str]:
+        """The fewest resource classes that keep any of them from fitting."""
+        short = (sorted(set(self._shortages(each))) for each in candidates)
+        return min(short, key=len, default=[])
+
     def _fits(self, candidate: AllocationRequest) -> bool:
+        return not any(self._shortages(candidate))
+
+    def _shortages(self, candidate: AllocationRequest) -> Iterator[str]:
         for provider, allocation in candidate['allocations'].items():
             taken = self._taken.get(provider)
             if taken is None:
@@ -179,5 +189,4 @@ class Room:
             for name, amount in allocation['resources'].items():
                 free = inventory[name]['capacity'] - inventory[name]['used']
                 if amount > free - taken[name]:
-                    return False
-        return True
+                    yield name

@@ -54,7 +54,8 @@ class CandidateSource(source.CandidateSource):
         aggregates: View | None,
     ) -> source.Search:
         selections = server_count * (1 + scheduling.alternate_count)
-        if selections <= _MOST_SELECTIONS and not scheduling.restarts:
+        is_first = not (scheduling.restarts or scheduling.is_dry_run)
+        if selections <= _MOST_SELECTIONS and is_first:
             predictor = self._current_predictor(aggregates)
             if predictor and (search := predictor.search(scheduling, queries)):
                 age = time.monotonic() - predictor.index.read_at

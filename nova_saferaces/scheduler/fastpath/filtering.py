@@ -13,16 +13,16 @@ from nova import objects
 from nova.scheduler.filters import BaseHostFilter
 
 from nova_saferaces import threads
+from nova_saferaces.scheduler import rankings
 from nova_saferaces.scheduler.fastpath import purity
 from nova_saferaces.scheduler.fastpath import shortlist
 from nova_saferaces.scheduler.fastpath.host_state import HostState
-from nova_saferaces.scheduler.hosts import ranker
 
 #: Set while only the best few hosts are wanted.
 SHORTLIST: threads.Current[shortlist.Shortlist] = threads.Current()
 
 
-class FilterHandler(ranker.FilterHandler):
+class FilterHandler(rankings.FilterHandler):
     """Nova's handler lists the hosts after each filter, which takes longer
     than filtering. So it runs only when it has something to log."""
 
@@ -62,12 +62,14 @@ class FilterHandler(ranker.FilterHandler):
             live = [_doing(each, self._passing, each) for each in filters]
             return novas(live, hosts, spec, index)
         left, verdicts = hosts, []
+        counts = rankings.current().left = []
         for each in filters:
             passed = self._passing(each, list(left), spec)
             verdicts.append(None if passed is None else list(passed))
             if not (left := verdicts[-1] or []):
                 known = map(_repeating, filters, verdicts)
                 return novas(known, hosts, spec, index)
+            counts.append((each.__class__.__name__, len(left)))
         return left
 
     def _passing(
@@ -90,9 +92,7 @@ class FilterHandler(ranker.FilterHandler):
 def _doing(
     each: BaseHostFilter, work: Callable[..., object], first: object
 ) -> BaseHostFilter:
-    """A stand-in with the same name. A site's filter may not bear copying."""
-    body = {'filter_all': staticmethod(functools.partial(work, first))}
-    return type(type(each).__name__, (BaseHostFilter,), body)()
+    return rankings.StandIn(each, functools.partial(work, first))
 
 
 def _repeating(each: BaseHostFilter, verdict: object) -> BaseHostFilter:

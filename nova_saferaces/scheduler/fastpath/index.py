@@ -19,6 +19,7 @@ from nova.scheduler.host_manager import HostManager
 from oslo_log import log as logging
 
 from nova_saferaces import error_messages
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
 from nova_saferaces.db import outages
@@ -75,7 +76,8 @@ class Keeper:
         while True:
             began = time.monotonic()
             try:
-                if began >= due and self._is_the_reader():
+                is_due = began >= due and not mode.is_shadow()
+                if is_due and self._is_the_reader():
                     for_size = len(self.refresh().trees) * _PAUSE_A_TREE
                     pause = min(_USUAL_PAUSE, self._max_age / 2)
                     pause = max(pause, min(for_size, _LONGEST_PAUSE))

@@ -18,6 +18,7 @@ from nova.scheduler.filters import BaseHostFilter
 from nova.scheduler.weights import BaseHostWeigher
 from oslo_config import cfg
 
+from nova_saferaces.scheduler import rankings
 from nova_saferaces.scheduler.fastpath import weighing
 from nova_saferaces.scheduler.fastpath.host_state import HostState
 from nova_saferaces.scheduler.hosts.copies import Draft
@@ -47,6 +48,7 @@ class Shortlist:
         def passes(host: HostState) -> bool:
             return all(each.host_passes(host, spec) for each in filters)
 
+        rankings.current().is_shortlist = True
         kept = set()
         rows = list(range(len(hosts)))
         if CONF.filter_scheduler.shuffle_best_same_weighed_hosts:

@@ -59,6 +59,7 @@ def _of_stock_claim(
     mappings = _mappings(spec, amounts)
     if len(states) != 1 or mappings is None:
         raise errors.RequestRefused(
+            'holds_resources',
             f'server {server.record.uuid} already holds {amounts}, which '
             f"is not clearly one host's claim",
             'The server already holds resources.',

@@ -28,6 +28,7 @@ from nova_saferaces.scheduler import turns
 from nova_saferaces.scheduler.candidates import offers
 from nova_saferaces.scheduler.host_manager import HostManager
 from nova_saferaces.scheduler.phases import refuse
+from nova_saferaces.scheduler.rankings import Ranking
 from nova_saferaces.scheduler.scheduling import Scheduling
 from nova_saferaces.scheduler.scheduling import Servers
 from nova_saferaces.scheduler.snapshot import News
@@ -62,7 +63,8 @@ class Decider:
             else:
                 decision = self._choose(scheduling, unplaced, snapshot)
                 claim_journal.add(decision.entries, scheduling.held_leases)
-        except errors.NoHostFits as cause:
+        except choose.NoHostFits as cause:
+            _note(scheduling, snapshot, dict.fromkeys(unplaced, cause.ranking))
             raise refuse.verdict(
                 scheduling, snapshot, self._ranker, cause
             ) from None
@@ -104,6 +106,9 @@ class Decider:
                     return decision
                 claim_journal.remove(ours)
                 metrics.count(metrics.CONFLICT)
+                scheduling.setbacks.append(
+                    f'Gave {ours[0].facts.host} up to another request'
+                )
                 is_alone, rounds_left = False, rounds_left - 1
                 time.sleep(random.uniform(0, min(now - began, 0.1)))
 
@@ -130,10 +135,25 @@ class Decider:
                     scheduling, unplaced, choices, snapshot.candidates.version
                 )
             scheduling.notified_spec = draft.spec
+            made = {each.instance_uuid: each.ranking for each in choices}
+            _note(scheduling, snapshot, made)
             options = [each for choice in choices for each in choice.options]
             names = [option.host.host for option in options]
             if not (needs_mapping and snapshot.drop_unmapped(names)):
                 return _Decision(entries, [o.candidate for o in options])
+
+
+def _note(
+    scheduling: Scheduling, snapshot: Snapshot, made: dict[str, Ranking]
+) -> None:
+    offered = {
+        'placement': len(snapshot.hosts.states),
+        'claims in flight': snapshot.hosts_with_room,
+    }
+    for ranking in made.values():
+        ranking.offered = offered
+    scheduling.rankings.update(made)
+    scheduling.is_predicted = snapshot.search.may_overlook
 
 
 def _as_entries(

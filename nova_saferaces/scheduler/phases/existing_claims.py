@@ -97,6 +97,7 @@ def _requested_server(
     _refuse_if_abandoned(request, entries)
     if not server.reachable:
         raise errors.RequestRefused(
+            'cell_down',
             f'cell {server.cell_uuid} did not answer',
             "The server's cell is unavailable.",
         )
@@ -188,5 +189,7 @@ def _refuse_if_abandoned(
 
 def _over(why: str) -> errors.RequestRefused:
     return errors.RequestRefused(
-        f'the request is over: {why}', 'The request is no longer current.'
+        'request_over',
+        f'the request is over: {why}',
+        'The request is no longer current.',
     )

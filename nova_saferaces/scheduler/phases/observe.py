@@ -102,6 +102,8 @@ def _members(
     )
     if members.has_unknown_host and not scheduling.request.is_forced:
         raise errors.RequestRefused(
-            "a group member's cell did not answer", errors.NOT_ENOUGH_HOSTS
+            'cell_down',
+            "a group member's cell did not answer",
+            'A cell that the server group may be in is unavailable.',
         )
     return members

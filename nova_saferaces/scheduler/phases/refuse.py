@@ -14,7 +14,7 @@ def verdict(
     scheduling: Scheduling,
     snapshot: Snapshot,
     ranker: interfaces.Ranker,
-    cause: errors.NoHostFits,
+    cause: choose.NoHostFits,
 ) -> errors.StartOver | errors.RequestRefused:
     request = scheduling.request
     if snapshot.search.may_overlook:
@@ -35,9 +35,13 @@ def verdict(
         scheduling.times_blocked += 1
         return errors.StartOver(why)
     if not snapshot.candidates.summaries:
-        return errors.RequestRefused('placement offered no candidates', '')
+        return errors.RequestRefused(
+            'no_candidates', 'placement offered no candidates', ''
+        )
     return errors.RequestRefused(
-        f'{cause}; {snapshot.candidates.extent}', errors.NOT_ENOUGH_HOSTS
+        'no_host_passes',
+        f'{cause}; {snapshot.candidates.extent}',
+        errors.NOT_ENOUGH_HOSTS,
     )
 
 
@@ -55,6 +59,6 @@ def _blocked(snapshot: Snapshot, ranker: interfaces.Ranker) -> str | None:
     try:
         with ranker.working_copies(draft) as hosts:
             choose.choose(ranker, draft, hosts, list(snapshot.placing))
-    except errors.NoHostFits:
+    except choose.NoHostFits:
         return None
     return why

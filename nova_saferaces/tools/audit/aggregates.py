@@ -62,7 +62,12 @@ def differences(cloud: Cloud) -> Iterator[Finding]:
 
 def hosts_in_two_zones() -> Iterator[Finding]:
     query = (
-        sa.select(_HOSTS.c.host, _METADATA.c.value, _AGGREGATES.c.name)
+        sa.select(
+            _HOSTS.c.host,
+            _METADATA.c.value,
+            _AGGREGATES.c.name,
+            _AGGREGATES.c.uuid,
+        )
         .select_from(_HOSTS.join(_AGGREGATES).join(_METADATA))
         .where(_METADATA.c.key == 'availability_zone', _METADATA.c.value != '')
     )
@@ -71,6 +76,11 @@ def hosts_in_two_zones() -> Iterator[Finding]:
         by_host[row.host.lower()].append(row)
     for rows in by_host.values():
         if len({row.value for row in rows}) > 1:
+            commands = ' or '.join(
+                f'"openstack aggregate remove host {row.uuid} '
+                f'{shlex.quote(row.host)}" ({row.name})'
+                for row in sorted(rows, key=lambda row: row.name)
+            )
             yield Finding(
                 'two-zones',
                 rows[0].host,
@@ -78,9 +88,8 @@ def hosts_in_two_zones() -> Iterator[Finding]:
                 '; '.join(
                     sorted(f'in {r.value} by aggregate {r.name}' for r in rows)
                 ),
-                f'Run "openstack aggregate remove host AGGREGATE '
-                f'{shlex.quote(rows[0].host)}" for the zone that it should '
-                f'leave. First migrate away the servers that asked for that '
+                f'For the zone that it should leave, run {commands}. First '
+                f'migrate away the servers that asked for that '
                 f'zone, or all of its servers if the API is not protected',
             )
 

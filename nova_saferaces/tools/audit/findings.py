@@ -25,6 +25,9 @@ Kind = Literal[
 ]
 KINDS = get_args(Kind)
 
+#: As remedies quote it. A command adds the grace period that it was given.
+REPAIR = 'nova-saferaces repair --apply'
+
 
 class Finding(NamedTuple):
     kind: Kind

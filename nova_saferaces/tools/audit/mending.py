@@ -15,6 +15,7 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import providers
 from nova_saferaces.cloud.cells import NODES
 from nova_saferaces.cloud.records import Record
+from nova_saferaces.db import decisions
 from nova_saferaces.recovery import operations
 from nova_saferaces.tools.audit import full_audit
 from nova_saferaces.tools.audit import repair
@@ -66,7 +67,10 @@ def mend(
             judged.append(result.subject)
         if result.outcome != repair.CHANGED:
             LOG.warning('Recovery: Repair of %s %s: %s: %s', *result)
-        metrics.count(metrics.RECOVERY, result.outcome == repair.DONE)
+        if result.outcome == repair.DONE:
+            metrics.count(metrics.RECOVERY)
+            text = f'{found.problem}. {result.detail}.'
+            decisions.tell(decisions.RECOVERY, '', [result.subject], text)
     return judged
 
 

@@ -13,9 +13,11 @@ from oslo_log import log as logging
 
 from nova_saferaces import error_messages
 from nova_saferaces import errors
+from nova_saferaces import mode
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
 from nova_saferaces.coordination import finding_counts
+from nova_saferaces.coordination import gauges
 from nova_saferaces.db import leases
 from nova_saferaces.db import schema
 from nova_saferaces.tools.audit import findings
@@ -41,6 +43,8 @@ _TERM = 900
 _RENEW_EVERY = 60
 _RETRY = 300
 _MOST_LOGGED = 20
+# Seconds for which the time of the last audit is reported.
+_REMEMBERED = 365 * 86400
 
 
 class Auditor:
@@ -87,6 +91,7 @@ def run(context: RequestContext) -> None:
             interval = CONF.saferaces.audit_interval
             leases.Lease(RESTING, json.dumps(counts), interval).try_acquire()
             finding_counts.publish()
+            gauges.post('last_audit', {'': round(time.time())}, _REMEMBERED)
     finally:
         lease.release()
 
@@ -114,7 +119,7 @@ def _audit(context: RequestContext, pace: Pace) -> dict[str, int]:
     )
     # Gaps are counted too, so that a partial audit does not look clean.
     counts['unreachable-cell'] = len(cloud.gaps())
-    if CONF.saferaces.periodic_audit == 'repair':
+    if CONF.saferaces.periodic_audit == 'repair' and not mode.is_shadow():
         log = repair_journal.Writer(
             os.path.join(CONF.state_path, repair_journal.default_name()),
             lambda path: LOG.warning('The journal of this repair is %s', path),

@@ -89,6 +89,6 @@ class Stuck:
             )
         if host := self._hosts.that_has_it_queued(op):
             raise errors.WriteRefused(
-                f'It waits for other migrations from {host}; use "openstack '
-                f'server migration abort"'
+                f'It waits for other migrations from {host}; run "openstack '
+                f'server migration abort {op.uuid} {op.move and op.move.id}"'
             )

@@ -13,6 +13,7 @@ from nova_saferaces.cloud import allocations
 from nova_saferaces.cloud import placement
 from nova_saferaces.tools.audit.cloud import PATIENCE
 from nova_saferaces.tools.audit.cloud import Cloud
+from nova_saferaces.tools.audit.findings import REPAIR
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.verdicts import spell
 
@@ -67,10 +68,10 @@ class Usage:
                     'Capacity is in use by allocations that have no consumer',
                     f'provider {provider} has {spell(unlisted)} more in use '
                     f'than its consumers hold',
-                    'Repair mends those of live servers, which show as '
-                    'missing. For what is left, "placement-manage db '
-                    'online_data_migrations" brings the consumers back; then '
-                    'run repair again',
+                    f'Run "{REPAIR}", which mends those of live servers. For '
+                    f'what is left, "placement-manage db '
+                    f'online_data_migrations" brings the consumers back; then '
+                    f'repair again',
                     basis=provider,
                 )
 

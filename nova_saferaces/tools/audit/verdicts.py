@@ -14,6 +14,7 @@ from nova_saferaces.cloud.records import UNSETTLED
 from nova_saferaces.cloud.records import Record
 from nova_saferaces.cloud.servers import Server
 from nova_saferaces.cloud.sizes import Size
+from nova_saferaces.tools.audit.findings import REPAIR
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.findings import Kind
 
@@ -28,6 +29,8 @@ _CLAIMING_TASKS = (
     'soft-deleting',
     'unshelving',
 )
+
+_THEN = f'then run "{REPAIR}"'
 
 #: Advice for the operator, or else what repair is to have the server hold.
 #: Its migrations then hold nothing.
@@ -96,7 +99,7 @@ class Judge:
             if self._held and server.open_migrations[0].uuid in self._sources:
                 return None
             problem = 'An unconfirmed resize does not hold both of its hosts'
-            advice = 'Confirm or revert the resize, then run repair'
+            advice = f'Confirm or revert the resize, {_THEN}'
             return 'missing-allocation', problem, advice
         if self._record.has_twin:
             problem = 'The server has a live record outside its own cell'
@@ -113,7 +116,7 @@ class Judge:
             return 'stuck-operation', problem, wait
         advice = (
             f'Wait for {server.task_state} to end, or reset the state of the '
-            f'server; then run repair'
+            f'server; {_THEN}'
         )
         fault = self._of_idle(server)
         return fault and (*fault[:2], advice)
@@ -138,7 +141,7 @@ class Judge:
             return None  # Another service's consumer, on its own providers.
         advice = (
             f'If neither another service nor a guest on that host owns it: '
-            f'repair --consumer {self._uuid}'
+            f'"{REPAIR} --kind {kind} --consumer {self._uuid}"'
         )
         return kind, problem, {} if is_proved or self.is_named else advice
 
@@ -152,7 +155,8 @@ class Judge:
         problem = 'A server without a host holds an allocation'
         advice = (
             'If its guest runs on that host, restore the host in its record; '
-            'otherwise reset it to ERROR and run repair'
+            f'otherwise run '
+            f'"openstack server set --state error {self._uuid}", {_THEN}'
         )
         remedy: _Remedy = keep if server.vm_state == 'error' else advice
         return 'unbuilt-allocation', problem, remedy
@@ -168,7 +172,7 @@ class Judge:
             return (
                 'wrong-host' if self._held else 'missing-allocation',
                 "The server's node is not registered in Nova and placement",
-                f'Start nova-compute on {server.host}, then run repair',
+                f'Start nova-compute on {server.host}, {_THEN}',
             )
         due = rules.Entitlement(
             server, node, topology, lambda: self.size_of(self._record)
@@ -178,27 +182,28 @@ class Judge:
         if due.has_its_flavor(own) and not stray and not self._sources:
             return None
 
+        kind, problem = self._name_the_fault(due, own, stray)
         if stray and rules.guest_may_have_left(server) and not self.is_named:
             remedy: _Remedy = (
                 f'A live migration failed, so the guest may be on either '
                 f'host. If it is on {server.host}: '
-                f'repair --apply --give-up {self._uuid}'
+                f'"{REPAIR} --kind {kind} --give-up {self._uuid}"'
             )
         elif not own and server.nodename in topology.bare_metal:
             remedy = (
                 'Nova reserves a bare metal node that is in use. Set '
                 '[workarounds] skip_reserve_in_use_ironic_nodes on its host, '
-                'then use "nova-manage placement heal_allocations --force"'
+                f'then run "nova-manage placement heal_allocations --force '
+                f'--instance {self._uuid}"'
             )
         elif (right := due.corrected(self._held, self._sources)) is not None:
             remedy = right
         else:
             remedy = (
                 'Its devices or its flavor cannot be worked out; shelve and '
-                'unshelve it, or use "openstack resource provider allocation '
-                'set"'
+                'unshelve it, or set its allocations in placement by hand'
             )
-        return (*self._name_the_fault(due, own, stray), remedy)
+        return kind, problem, remedy
 
     def _name_the_fault(
         self, due: rules.Entitlement, own: Amounts, stray: Amounts

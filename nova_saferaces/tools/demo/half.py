@@ -15,12 +15,14 @@ import sys
 from typing import Any
 
 from nova import objects
+from nova.scheduler import host_manager
 
 from nova_saferaces.probes import environment
 from nova_saferaces.probes import runner
 from nova_saferaces.probes.races import aggregates
 from nova_saferaces.probes.races import base
 from nova_saferaces.probes.races import bursts
+from nova_saferaces.probes.races import groups
 from nova_saferaces.tools.demo import forcing
 
 TIMEOUT = 120
@@ -52,6 +54,14 @@ class CreateHostSized(CreateOnFewHosts):
     def prepare(self) -> None:
         hosts = self.alike_hosts(2 * FEW, empty=False)
         self.use(hosts, {**self.env.small, 'VCPU': hosts[0].capacity['VCPU']})
+
+
+class FewMembers(groups.AntiAffinity):
+    most_hosts = FEW
+
+
+class SmallQuota(bursts.Quota):
+    limit = FEW
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +123,22 @@ SCENARIOS = [
         None,
         'Nothing forced.',
         fixed_in='17',
+    ),
+    Scenario(
+        'server groups',
+        f'Boot {FEW} anti-affinity members at once on {FEW} hosts',
+        FewMembers,
+        forcing.Meet(FEW, (host_manager.HostManager, 'get_weighed_hosts')),
+        'Forced: a barrier holds each request, once it has filtered the '
+        'hosts, until all have.',
+    ),
+    Scenario(
+        'quota',
+        f'Boot {2 * FEW} servers at once on a quota of {FEW}',
+        SmallQuota,
+        forcing.Meet(2 * FEW, (objects.BuildRequest, 'create')),
+        'Forced: a barrier holds each request, once it has passed the quota '
+        'check, until all have.',
     ),
 ]
 

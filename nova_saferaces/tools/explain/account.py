@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-import uuid
 
-from nova import exception
-from nova import objects
 from nova.context import RequestContext
 from nova.scheduler import weights
-from oslo_config import cfg
-from oslo_utils import uuidutils
-import sqlalchemy as sa
 
-from nova_saferaces import errors
 from nova_saferaces.cloud import allocations
-from nova_saferaces.cloud import servers
 from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.cloud.cells import Node
-from nova_saferaces.tools import connectivity
+from nova_saferaces.tools import simulation
 from nova_saferaces.tools.explain import conditions
 from nova_saferaces.tools.explain import replay
 
@@ -35,28 +26,42 @@ class Row(NamedTuple):
 
 class Account:
     def __init__(
-        self, context: RequestContext, server: str, host: str | None
+        self,
+        context: RequestContext,
+        cells: AllCells,
+        server_uuid: str,
+        host: str | None,
     ) -> None:
-        cells = AllCells(context, connectivity.PATIENCE)
-        self._uuid = _find_server(cells, server)
-        spec = _stored_request(context, self._uuid)
+        self._uuid = server_uuid
+        spec = simulation.stored_request(context, server_uuid)
         self._nodes = cells.nodes()
         #: What the replay leaves out, and why.
         self.gaps = list(cells.down.values())
-        self._asked = self._nodes_of(host) if host is not None else []
+        self._asked: list[Node] = []
+        if host is not None:
+            self._asked = simulation.nodes_named(
+                host, self._nodes.values(), self.gaps
+            )
         asked = [node.uuid for node in self._asked]
-        self._replay = replay.Replay(context, spec, cells.down, asked)
+        with simulation.host_manager(cells.down) as hosts:
+            self._replay = replay.Replay(context, spec, hosts, asked)
         offered = self._replay.candidates
         self._conditions = offered and conditions.Conditions(context, offered)
         self._held = allocations.read(context, self._uuid).amounts
-        self.gaps += _left_out(spec, self._held)
+        self.gaps += simulation.left_out(spec, self._held)
         self._ranked = [weighed.obj.uuid for weighed in self._replay.ranked]
         #: Whether the host asked about, or else any, could take it.
         self.has_host = any(not asked or n in asked for n in self._ranked)
 
-    def rows(self, top: int) -> Iterator[Row]:
+    def rows(self, top: int, recorded: Sequence[Row]) -> Iterator[Row]:
         caveat = 'any ports or requested host are not replayed'
         yield Row('server', self._uuid, detail=f'{self._where()}; {caveat}')
+        yield from recorded
+        if recorded:
+            detail = 'the rows below schedule it again, on the cloud as it is'
+            yield Row('simulation', 'now', detail=detail)
+        for warning in simulation.other_filters():
+            yield Row('warning', 'filters', detail=warning)
         yield from self._steps()
         for weighed in self._replay.ranked[:top]:
             yield self._weighed('best', weighed)
@@ -69,17 +74,6 @@ class Account:
                 yield Row('out', str(node), detail=self._why_out(node))
         for gap in self.gaps:
             yield Row('unknown', 'left out', detail=gap)
-
-    def _nodes_of(self, host: str) -> list[Node]:
-        found = [
-            node
-            for node in self._nodes.values()
-            if host.lower() in (node.host.lower(), str(node.name).lower())
-        ]
-        if not found:
-            doubt = ''.join(f', but {gap}' for gap in self.gaps)
-            raise errors.Failure(f'no compute host is named {host!r}{doubt}')
-        return found
 
     def _where(self) -> str:
         nodes = [str(self._nodes[p]) for p in self._held if p in self._nodes]
@@ -117,65 +111,3 @@ class Account:
             return reason + (own if node.uuid in self._held else '')
         said = step.said.get(node.uuid)
         return f'{step.reason}: {said}' if said else step.reason
-
-
-def _find_server(cells: AllCells, name_or_uuid: str) -> str:
-    if uuidutils.is_uuid_like(name_or_uuid):
-        return str(uuid.UUID(name_or_uuid))
-    table = servers.INSTANCES
-    query = sa.select(table.c.uuid, table.c.display_name).where(
-        table.c.display_name == name_or_uuid, table.c.deleted == 0
-    )
-    # MySQL's comparison ignores case.
-    found = {each for each, name in cells.rows(query) if name == name_or_uuid}
-    if len(found) == 1:
-        return found.pop()
-    if found:
-        raise errors.Failure(
-            f'{len(found)} servers are named {name_or_uuid!r}; give a '
-            f'UUID, such as {min(found)}'
-        )
-    doubt = ''.join(f', but {cause}' for cause in cells.down.values())
-    raise errors.Failure(f'no server is named {name_or_uuid!r}{doubt}')
-
-
-def _stored_request(
-    context: RequestContext, server_uuid: str
-) -> objects.RequestSpec:
-    try:
-        spec = objects.RequestSpec.get_by_instance_uuid(context, server_uuid)
-    except exception.RequestSpecNotFound:
-        raise errors.Failure(f'no server has the UUID {server_uuid}') from None
-    spec.num_instances = 1
-    # Nova does not store these, and makes them again for each request.
-    spec.requested_resources = []
-    spec.generate_request_groups_from_pci_requests()
-    return spec
-
-
-def _left_out(
-    spec: objects.RequestSpec, held: allocations.Amounts
-) -> Iterator[str]:
-    """What the request is known to have had, and Nova has not stored."""
-    if 'accel:device_profile' in spec.flavor.extra_specs:
-        yield "the request's accelerators are left out"
-    if any(name.startswith('NET_') for each in held.values() for name in each):
-        yield "the resources of the server's ports are left out"
-    if cfg.CONF.scheduler.query_placement_for_routed_network_aggregates:
-        yield "the segments of the server's networks are left out"
-    if not spec.obj_attr_is_set('is_bfv'):
-        yield 'the request is too old to say whether it boots from a volume'
-
-
-@contextlib.contextmanager
-def never_committing() -> Iterator[None]:
-    """Nova mends some old records as it loads them. Roll that back."""
-
-    def roll_back(conn: sa.Connection) -> None:
-        conn.connection.rollback()
-
-    sa.event.listen(sa.engine.Engine, 'commit', roll_back)
-    try:
-        yield
-    finally:
-        sa.event.remove(sa.engine.Engine, 'commit', roll_back)

@@ -35,6 +35,27 @@ class Conditions:
         detail = response.json()['errors'][0]['detail'].split('\n\n')[-1]
         return f'{text}; placement rejects the query: {detail.strip()}'
 
+    def scarce(self) -> list[str]:
+        """The amounts that no host has even singly, of those that qualify."""
+        pairs = parse.parse_qsl(self.candidates.queries[0].to_querystring())
+        scope = [
+            (k, v) for k, v in pairs if k in ('root_required', 'member_of')
+        ]
+
+        def is_offered(amount: str) -> bool:
+            query = parse.urlencode(
+                [*scope, ('resources', amount), ('limit', 1)]
+            )
+            response = self._get(f'/allocation_candidates?{query}')
+            return bool(response.ok and response.json()['allocation_requests'])
+
+        return [
+            amount
+            for key, value in pairs
+            for amount in value.split(',')
+            if key.startswith('resources') and not is_offered(amount)
+        ]
+
     def why_not(self, node_uuid: str) -> str:
         if not self._providers(uuid=node_uuid):
             return 'it has no resource provider in placement'

@@ -14,30 +14,16 @@ from nova.scheduler import weights
 from nova.scheduler.filters import BaseHostFilter
 from nova.scheduler.filters import HostFilterHandler
 from nova.scheduler.host_manager import HostState
-from oslo_config import cfg
 
-from nova_saferaces import conf
 from nova_saferaces import errors
-from nova_saferaces.claims import groups
 from nova_saferaces.claims import request as requests
-from nova_saferaces.cloud import allocations
-from nova_saferaces.cloud import servers
-from nova_saferaces.db import schema
-from nova_saferaces.scheduler import loading
 from nova_saferaces.scheduler.candidates.offers import Candidates
+from nova_saferaces.scheduler.dry_run import DryRun
+from nova_saferaces.scheduler.host_manager import HostManager
 from nova_saferaces.scheduler.hosts.copies import Draft
-from nova_saferaces.scheduler.phases import observe
-from nova_saferaces.scheduler.scheduling import RequestedServer
-from nova_saferaces.scheduler.scheduling import Scheduling
-from nova_saferaces.scheduler.snapshot import Snapshot
-
-CONF = cfg.CONF
 
 REQUEST = 'request'
 PLACEMENT = 'placement'
-# Without these the scheduler searches as stock does, and reads none of our
-# tables.
-_NOT_IN_STOCK = ('idempotent_claims', 'verify_aggregates')
 _NOT_NAMED = 'the request names another host, or excludes this one'
 
 
@@ -57,7 +43,7 @@ class Replay:
         self,
         context: RequestContext,
         spec: objects.RequestSpec,
-        silent_cells: Collection[str],
+        hosts: HostManager,
         watched: Collection[str],
     ) -> None:
         """`watched` are the nodes whose filters' remarks are wanted."""
@@ -69,33 +55,20 @@ class Replay:
         self.shares: dict[str, dict[str, float]] = {}
         self._watched = watched
 
-        if not conf.is_enabled(CONF) or schema.version() is None:
-            for switch in _NOT_IN_STOCK:
-                CONF.set_override(switch, False, group='saferaces')
-        self._hosts = loading.scheduler_classes()[1]()
-        # No compute host reports to us.
-        self._hosts.track_instance_changes = False
-        self._hosts.start()
-        self._observer = observe.Observer(self._hosts)
-        request = requests.Request(context, spec, [spec.instance_uuid])
-        scheduling = self._observer.begin(request, alternate_count=0)
-        scheduling.is_dry_run = True
-        with self._hosts.current_view():
-            self._hosts.enabled_cells = [
-                cell
-                for cell in self._hosts.enabled_cells
-                if cell.uuid not in silent_cells
-            ]
-            self._run(scheduling)
-            while not self.ranked and self.candidates:
-                if not scheduling.widen(self.candidates.cut_at):
-                    break
-                self._run(scheduling)
+        self._hosts = hosts
+        run = DryRun(
+            hosts, requests.Request(context, spec, [spec.instance_uuid])
+        )
+        self._run(run)
+        while not self.ranked and self.candidates:
+            if not run.scheduling.widen(self.candidates.cut_at):
+                break
+            self._run(run)
 
-    def _run(self, scheduling: Scheduling) -> None:
+    def _run(self, run: DryRun) -> None:
         self.steps = []
         try:
-            snapshot = self._observe(scheduling)
+            snapshot = run.observe()
         except (errors.RequestRefused, exception.NoValidHost) as refusal:
             self._step(REQUEST, set(), str(refusal))
             return
@@ -122,19 +95,6 @@ class Replay:
                 'claims that are on their way take its room',
             )
         self._weigh(self._filter(draft), draft)
-
-    def _observe(self, scheduling: Scheduling) -> Snapshot:
-        request = scheduling.request
-        (uuid,) = request.instance_uuids
-        server = RequestedServer(
-            servers.Server(uuid), allocations.Allocations()
-        )
-        snapshot = self._observer.observe(scheduling, {uuid: server})
-        group = requests.field(request.spec, 'instance_group')
-        if group and not snapshot.members:
-            # With check_groups off, the conductor would look them up.
-            snapshot.members = groups.Members(request.context, group, [uuid])
-        return snapshot
 
     def _filter(self, draft: Draft) -> list[HostState]:
         handler = _FilterHandler(self._watched)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any
 
 from nova import context as nova_context
@@ -22,8 +23,12 @@ _MOST_PINGS = 512
 class Broker:
     def __init__(self, url: str | None, timeout: float) -> None:
         """Starts to connect. With no `url`, to the one in nova.conf."""
-        self._timeout = timeout
-        self._connecting = threads.Call(timeout, self._connect, url)
+        self._url, self._timeout = url, timeout
+        self.reconnect()
+
+    def reconnect(self) -> None:
+        """Forget how the last test of the connection went."""
+        self._connecting = threads.Call(self._timeout, self._connect)
 
     def check(self, name: str) -> None:
         try:
@@ -60,16 +65,19 @@ class Broker:
                 break
         return list(workers.values())
 
-    def _connect(self, url: str | None) -> messaging.RPCClient:
-        client = messaging.get_rpc_client(
-            rpc.create_transport(rpc.get_transport_url(url)),
+    @functools.cached_property
+    def _client(self) -> messaging.RPCClient:
+        return messaging.get_rpc_client(
+            rpc.create_transport(rpc.get_transport_url(self._url)),
             messaging.Target(namespace='baseapi', version='1.0'),
             serializer=rpc.RequestContextSerializer(None),
             timeout=self._timeout,
             retry=0,
         )
+
+    def _connect(self) -> messaging.RPCClient:
         # Tests the connection: unlike a call, a cast fails with the cause.
-        client.prepare(topic='saferaces_status').cast(
+        self._client.prepare(topic='saferaces_status').cast(
             nova_context.get_admin_context(), 'ping', arg=None
         )
-        return client
+        return self._client

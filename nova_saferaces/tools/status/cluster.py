@@ -6,6 +6,7 @@ import contextlib
 import time
 
 from nova.db.api import api as api_db
+from oslo_config import cfg
 import sqlalchemy as sa
 
 from nova_saferaces.db import engine
@@ -31,7 +32,8 @@ def check() -> list[report.Row]:
             sessions.append(galera.sync_wait(conn.connection, 'SESSION') or 0)
             offsets.append(_clock_offset(conn))
     advice = []
-    if not all(each & galera.READS for each in sessions):
+    is_set_by_us = cfg.CONF.saferaces.causal_reads
+    if not (is_set_by_us or all(each & galera.READS for each in sessions)):
         advice.append(
             'a node that lags can break every promise: set [saferaces] '
             'causal_reads = true'

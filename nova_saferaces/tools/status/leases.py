@@ -9,6 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from nova_saferaces.coordination import gauges
 from nova_saferaces.coordination import resend_topic
 from nova_saferaces.coordination import service_registry
 from nova_saferaces.db import engine
@@ -20,8 +21,12 @@ _LIVE = (
     .where(LEASES.c.expires_at > engine.Now())
     .order_by(LEASES.c.acquired_at)
 )
-# These only say that a worker is there.
-_ANNOUNCEMENTS = (service_registry.API_PREFIX, resend_topic.PREFIX)
+# These only carry a note, or say that a worker is there.
+_ANNOUNCEMENTS = (
+    service_registry.API_PREFIX,
+    resend_topic.PREFIX,
+    gauges.PREFIX,
+)
 
 
 def held() -> list[report.Row]:

@@ -113,16 +113,20 @@ def _idle_switches() -> Iterator[ignored_settings.Finding]:
 def database() -> list[report.Row]:
     connectivity.api_database()
     found = schema.version()
-    is_current = (found or '') >= schema.HEAD
     lost = schema.missing()
     state, detail = report.OK, None
     if lost:
         state = report.PROBLEM
         detail = f'lacks {", ".join(lost)}: run "nova-saferaces db sync"'
-    elif not is_current:
+    elif not found:
         detail = f'the first protected service creates version {schema.HEAD}'
+    elif found < schema.HEAD:
+        detail = (
+            f'a service whose user may create tables upgrades it to '
+            f'{schema.HEAD}; otherwise run "nova-saferaces db sync"'
+        )
     return [
-        rights.check(is_current and not lost),
+        rights.check(bool(found) and not lost),
         *cluster.check(),
         report.check('schema', state, detail, found),
     ]

@@ -11,9 +11,12 @@ PROBLEM = 'problem'
 PROTECTED = 'protected'
 REDUCED = 'reduced'
 UNPROTECTED = 'unprotected'
+SHADOW = 'shadow'
 DOWN = 'down'
+COUNTED = 'counted'
 HELD = 'held'
 UNKNOWN = 'unknown'
+SERVICE_STATES = (PROTECTED, REDUCED, SHADOW, UNPROTECTED, DOWN, UNKNOWN)
 
 
 class Row(NamedTuple):
@@ -26,6 +29,7 @@ class Row(NamedTuple):
     age: float | None = None
     protections: Sequence[str] | None = None
     detail: str | None = None
+    times: int | None = None
 
 
 def check(

@@ -13,6 +13,7 @@ from nova.db.main import models
 from oslo_config import cfg
 import sqlalchemy as sa
 
+from nova_saferaces import conf
 from nova_saferaces import error_messages
 from nova_saferaces import threads
 from nova_saferaces.cloud import cells
@@ -52,6 +53,10 @@ class ServiceReport:
 
     def __post_init__(self) -> None:
         self._brokers: dict[str, broker.Broker] = {}
+
+    def reconnect(self) -> None:
+        for each in (self.main, *self._brokers.values()):
+            each.reconnect()
 
     def rows(self) -> list[report.Row]:
         watch = leases.ApiWatch() if self.has_tables else None
@@ -194,6 +199,10 @@ def _answered_row(service: _Service, answers: Sequence[Any]) -> report.Row:
     if set(off) - _ONLY_FOR_SPEED:
         state = report.REDUCED if on else report.UNPROTECTED
     notes = [f'off: {", ".join(off)}'] if off else []
+    modes = {answer.get('mode') for answer in answers}
+    if conf.SHADOW in modes:
+        state = report.SHADOW
+        notes = ['some of its workers enforce'] if len(modes) > 1 else []
     if plain := {n for a in answers for n in a.get('plain_plugins', ())}:
         notes.append(service_registry.advice_on(sorted(plain)))
     row = _row(service, state, '; '.join(notes) or None)

@@ -45,15 +45,17 @@ class DemoTest(testtools.TestCase):
                 ('bug 1671648', 'ok', 'ok'),
                 ('bug 1671648', 'WRONG', 'ok'),
                 ('bug 1739323', 'ok', 'ok'),
+                ('server groups', 'WRONG', 'ok'),
+                ('quota', 'WRONG', 'ok'),
             ],
             rows,
             shown,
         )
         for symptom in (
-            '1/6 saw: 3 hosts added, 3 listed, [12] schedulable',
-            '2/6 saw: 10 hosts added, 10 listed, [1-9] schedulable',
-            '3/6 saw: 3 ACTIVE; resources held for [4-6]',
-            '5/6 saw: 2 ACTIVE, 1 out of alternates',
+            '1/8 saw: 3 hosts added, 3 listed, [12] schedulable',
+            '2/8 saw: 10 hosts added, 10 listed, [1-9] schedulable',
+            '3/8 saw: 3 ACTIVE; resources held for [4-6]',
+            '5/8 saw: 2 ACTIVE, 1 out of alternates',
         ):
             self.assertRegex(done.stderr, f'stock +{symptom}')
         self.assertEqual([], os.listdir(elsewhere))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from nova_saferaces import conf
 from nova_saferaces.db import schema
 from nova_saferaces.db import tables
-from nova_saferaces.tools.explain import account
+from nova_saferaces.tools import simulation
 from tests.functional import base
 from tests.functional import commands
 from tests.functional import faults
@@ -169,7 +169,7 @@ class ExplainTest(base.Cloud):
         # What Nova would write while it loads an old record is not kept.
         context = self.new_context()
         spec = objects.RequestSpec.get_by_instance_uuid(context, twin['id'])
-        with account.never_committing():
+        with simulation.never_committing():
             spec.availability_zone = 'changed'
             spec.save()
         spec = objects.RequestSpec.get_by_instance_uuid(context, twin['id'])

@@ -104,7 +104,7 @@ class StatusTest(base.Cloud):
             ('group:a', cfg.CONF.host), (lease['Name'], lease['Host'])
         )
         (schema,) = [row for row in result.rows if row['Name'] == 'schema']
-        self.assertEqual('0001', schema['Version'])
+        self.assertEqual('0002', schema['Version'])
 
         # A stock scheduler takes the conductor's host name, and the API
         # comes back as stock while its announcement has yet to expire.
@@ -127,6 +127,15 @@ class StatusTest(base.Cloud):
         self.assertEqual('reduced', self.states['conductor', 'conductor'])
         self.assertEqual('unprotected', self.states['api', cfg.CONF.host])
         self.assertEqual(0, self.status('--preflight').code)
+
+    def test_the_upgrade_check_exits_as_novas_does(self):
+        code, out, _ = commands.run_for_text('upgrade', 'check')
+        # It warns of the methods that this fixture has patched.
+        self.assertEqual((1, 3), (code, out.count('Result: Success')))
+        self.wire.on(faults.anything, faults.down)
+        code, out, _ = commands.run_for_text('upgrade', 'check')
+        self.assertEqual(2, code)
+        self.assertRegex(out, r'Check: Placement\W+Result: Failure')
 
     def test_a_standalone_api_and_no_scheduler(self):
         self.schedulers[0].kill()

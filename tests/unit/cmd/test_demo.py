@@ -30,7 +30,7 @@ class DemoCommandTest(testtools.TestCase):
         for stock, protected, code in [
             ('race', 'held', 0),
             ('held', 'race', 1),
-            ('race', 'unknown', 1),
+            ('race', 'unknown', 2),
         ]:
             pairs = [(outcome(stock), outcome(protected))]
             with fixtures.MockPatchObject(compare, 'run', return_value=pairs):

@@ -22,6 +22,13 @@ class PlanTest(testtools.TestCase):
                 one_pass[:1], [s for s in one_pass if s.after_calm]
             )
 
+    def test_a_cluster_has_its_own_faults_of_the_database(self):
+        steps = plan.make(7, sum(plan.HA_DECK.values()), ha=True)
+        names = {f'{step.kind}-{step.role}' for step in steps}
+        self.assertEqual(
+            {'restart-database', *plan.CLUSTER}, names ^ set(plan.DECK)
+        )
+
     def test_late_messages_come_just_before_a_calm(self):
         kinds = [s.kind for s in plan.make(7, sum(plan.DECK.values()))]
         self.assertEqual({'late'}, set(kinds[kinds.index('late') :]))

@@ -1,0 +1,108 @@
+"""Three Galera nodes behind HAProxy."""
+
+from concurrent import futures
+import contextlib
+import json
+import threading
+import unittest
+
+from oslo_config import cfg
+import sqlalchemy as sa
+
+import lab
+from lab import haproxy
+from lab import mariadb
+from lab import site
+from lab import waiting
+from nova_saferaces import conf
+from nova_saferaces.db import galera
+from tests.cloud import base
+from tests.cloud import programs
+
+WRITER, _, LAGGING = site.NODES
+READ = 'SELECT COUNT(*) FROM projects'
+
+
+@contextlib.contextmanager
+def lagging(cloud):
+    with mariadb.connect(cloud.site, name=LAGGING) as connection:
+        connection.query('FLUSH TABLES WITH READ LOCK')
+        yield connection.cursor()
+
+
+class CausalReadTest(unittest.TestCase):
+    def test_a_read_waits_for_a_node_that_lags_unless_told_not_to(self):
+        spec = lab.Spec(ha=True, only=['mariadb'])
+        cloud = self.enterContext(lab.Lab.create(base.ROOT / 'galera', spec))
+        url = cloud.database_url('nova_api').replace(
+            cloud.site.address('mariadb'), cloud.site.address(LAGGING)
+        )
+        engine = sa.create_engine(url)
+        self.addCleanup(engine.dispose)
+        sa.event.listen(engine, 'checkout', galera.on_checkout)
+        conf.register(cfg.CONF)
+
+        def read(**options):
+            for name, value in options.items():
+                cfg.CONF.set_override(name, value, 'saferaces')
+            with engine.connect() as conn:
+                for name in options:
+                    cfg.CONF.clear_override(name, 'saferaces')
+                return conn.exec_driver_sql(READ).scalar()
+
+        def is_waiting():
+            cursor.execute('SHOW PROCESSLIST')
+            return answer.done() or READ in [row['Info'] for row in cursor]
+
+        self.assertEqual(0, read())
+        with futures.ThreadPoolExecutor() as pool, lagging(cloud) as cursor:
+            cloud.sql('nova_api', "INSERT INTO projects SET external_id = 'a'")
+            self.assertEqual(0, read(causal_reads=False))
+            self.assertEqual(0, read(mode='shadow'))
+            answer = pool.submit(read)
+            waiting.until(is_waiting, 'the read')
+        self.assertEqual(1, answer.result())
+
+
+@base.long_form_only
+class HighlyAvailableTest(base.CloudTest):
+    lab_name = 'ha'
+
+    def test_preflight_names_the_setting_that_placement_needs(self):
+        def galera_row():
+            done = programs.run(
+                self.lab,
+                *('nova-saferaces', 'status', '--preflight', '-fjson'),
+                f'--config-file={self.lab.nova_conf}',
+            )
+            (row,) = (
+                r for r in json.loads(done.stdout) if r['Name'] == 'galera'
+            )
+            return row
+
+        self.assertIn('wsrep_sync_wait = 1', galera_row()['Detail'])
+        haproxy.reroute(self.lab.site, 'writer')
+        self.lab.sql('mysql', 'SET GLOBAL wsrep_sync_wait = 1')
+        self.addCleanup(
+            self.lab.sql, 'mysql', 'SET GLOBAL wsrep_sync_wait = 0'
+        )
+        self.assertEqual('ok', galera_row()['State'])
+
+    def test_the_probes_hold_with_writes_on_all_nodes_and_one_lagging(self):
+        haproxy.reroute(self.lab.site, 'spread')
+        over = threading.Event()
+
+        def lag_again_and_again():
+            for _ in range(2000):
+                if over.wait(2):
+                    return
+                with lagging(self.lab):
+                    over.wait(0.5)
+
+        with futures.ThreadPoolExecutor() as pool:
+            lag = pool.submit(lag_again_and_again)
+            try:
+                self.assert_probes_hold()
+            finally:
+                over.set()
+        lag.result()
