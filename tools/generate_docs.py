@@ -31,8 +31,8 @@ config_source = saferaces
 driver = saferaces
 ```
 
-The options below go in `[saferaces]` and are read when a service starts. A bad
-value stops the API, conductor and scheduler with a message that names it.
+The options below go in `[saferaces]` and are read when a service starts; only
+`mode` changes on SIGHUP. A bad value stops the API, conductor and scheduler with a message that names it.
 `oslo-config-generator --namespace nova_saferaces` prints a sample.
 """
 
