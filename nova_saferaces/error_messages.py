@@ -115,6 +115,11 @@ def one_line(what: object) -> str:
     return text[:_LONGEST]
 
 
+def unquoted(name: object) -> str:
+    """In our sentences, double quotes mark the commands that we suggest."""
+    return str(name).replace('"', "'")
+
+
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(10):
         if not isinstance(error, BaseException):  # oslo.db may wrap text.

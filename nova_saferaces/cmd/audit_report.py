@@ -7,6 +7,7 @@ import re
 import shutil
 
 from nova_saferaces.cmd import text
+from nova_saferaces.error_messages import unquoted
 from nova_saferaces.tools.audit import findings
 from nova_saferaces.tools.audit.findings import Finding
 from nova_saferaces.tools.audit.labels import UUID
@@ -51,7 +52,7 @@ def lines(
 
 def _title(finding: Finding, labels: Mapping[str, Label]) -> str:
     if label := labels.get(finding.subject):
-        name, project = map(_quoted, label)
+        name, project = map(unquoted, label)
         return f'{name} of project {project}, {finding.subject}'
     return finding.subject
 
@@ -59,14 +60,9 @@ def _title(finding: Finding, labels: Mapping[str, Label]) -> str:
 def _named(evidence: str, labels: Mapping[str, Label]) -> str:
     def name(found: re.Match[str]) -> str:
         label = labels.get(found[0])
-        return f'{_quoted(label.name)} ({found[0]})' if label else found[0]
+        return f'{unquoted(label.name)} ({found[0]})' if label else found[0]
 
     return UUID.sub(name, evidence)
-
-
-def _quoted(name: str) -> str:
-    """A user's text must not pass for a command that we suggest."""
-    return name.replace('"', "'")
 
 
 def _remedy(finding: Finding) -> str:

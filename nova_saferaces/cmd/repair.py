@@ -62,6 +62,7 @@ class Repair(audit.Auditing):
         return self.COLUMNS, outcomes
 
     def _repair(self, args: argparse.Namespace) -> list[Outcome]:
+        from nova_saferaces.db import decisions
         from nova_saferaces.tools.audit import repair
         from nova_saferaces.tools.audit import repair_journal
 
@@ -83,6 +84,7 @@ class Repair(audit.Auditing):
                 f'that option, or it changed within the grace period'
             )
         outcomes = mender.run(found)
+        decisions.flush()
         self.report_gaps(cloud)
         return outcomes
 

@@ -44,6 +44,14 @@ def on_checkout(
     is_wanted = cfg.CONF.saferaces.causal_reads and not mode.is_shadow()
     if is_wanted == known.get('saferaces_is_causal', False):
         return
+    try:
+        _set(connection, known, is_wanted)
+    except connection.OperationalError as error:
+        # With SQLAlchemy 1.4, nothing has yet tested the connection.
+        raise sa.exc.DisconnectionError(error) from error
+
+
+def _set(connection: DBAPIConnection, known: dict, is_wanted: bool) -> None:
     if 'saferaces_sync_wait' not in known:
         known['saferaces_sync_wait'] = sync_wait(connection, 'SESSION')
     configured = known['saferaces_sync_wait']

@@ -40,7 +40,13 @@ def of(op: Operation, are_handlers_dead: bool = False) -> Plan:
         return Plan(Step.BURY)
     if op.kind == 'boot' and server:
         is_built = server.host and server.vm_state != 'building'
-        if not record.has_mapping or (server.host and not record.cell):
+        if record.has_mapping and server.host and not record.cell:
+            advice = (
+                f'Its row in instance_mappings has no cell; set cell_id to '
+                f'that of cell {server.cell_uuid}'
+            )
+            return Plan(None, advice)
+        if not record.has_mapping:
             advice = (
                 f'It has no cell; run "nova-manage cell_v2 map_instances '
                 f'--cell_uuid {server.cell_uuid}"'

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 import contextlib
 import functools
+import threading
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,8 @@ def _for_both(name: str) -> Callable[..., None]:
     """In shadow mode, Nova's own host manager must hear of it too."""
 
     def method(self: SchedulerManager, *args: Any, **kwargs: Any) -> None:
-        shadow = self._stock
+        with self._switching:  # It may have read what this changes.
+            shadow = self._stock
         for each in (self, shadow.manager) if shadow else (self,):
             getattr(manager.SchedulerManager, name)(each, *args, **kwargs)
 
@@ -75,6 +77,7 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
         self._checks = checks
         self._topic: resend_server.Topic | None = None
         self._is_serving = False
+        self._switching = threading.Lock()
         #: Only in shadow mode.
         self._stock: stock.Scheduler | None = None
 
@@ -174,7 +177,8 @@ class SchedulerManager(sweep.PeriodicTasksMixin, manager.SchedulerManager):
         if not mode.is_shadow():
             self._stock = None
         elif not self._stock:
-            self._stock = stock.Scheduler(self)
+            with self._switching:
+                self._stock = stock.Scheduler(self)
         if self._stock:
             # Conductors then use Nova's topic, and send nothing twice.
             self._close_topic(wait=False)

@@ -1,5 +1,6 @@
 """In shadow mode Nova decides, and the plugin counts what it would do."""
 
+import threading
 from unittest import mock
 
 from nova import exception
@@ -101,6 +102,32 @@ class ModeTest(Shadow):
         self.assertEqual('ACTIVE', self.boot()['status'])
         self.switch(' Enforce')
         self.assertFalse(mode.is_shadow())
+
+    def test_a_fanout_during_the_switch_is_not_lost(self):
+        self.switch('enforce')
+        manager = self.schedulers[0].manager
+        flavor = self.make_flavor(**{'aggregate_instance_extra_specs:a': 'b'})
+        aggregate = objects.Aggregate(
+            self.new_context(), name='kept', metadata={'a': 'b'}
+        )
+        aggregate.create()
+        gate, is_sent = interleave.Gate(), threading.Event()
+        self.wrap(stock.HostManager, '_init_aggregates', gate.after)
+        switching = interleave.start(lambda: self.switch('shadow'))
+        gate.wait_until_reached()
+
+        def send():
+            is_sent.set()
+            manager.update_aggregates(None, [aggregate])
+
+        aggregate.add_host('host1')
+        fanout = interleave.start(send)
+        is_sent.wait(base.DEADLINE)
+        gate.open()
+        switching.result(base.DEADLINE)
+        fanout.result(base.DEADLINE)
+
+        self.assertEqual(['host1'], self.hosts_offered(flavor))
 
     def test_recovery_ends_nothing(self):
         with mock.patch.object(
@@ -224,3 +251,28 @@ class ComparisonTest(Shadow):
             self.select_one()
         self.assertEqual(1, len(self.samples))
         self.assertEqual('unclear: the comparison failed', self.verdict())
+
+
+class DownCellTest(Shadow):
+    NUMBER_OF_CELLS = 2
+
+    def test_a_request_that_the_plugin_would_refuse_is_a_difference(self):
+        self._start_compute('far', cell_name='cell2')
+        hints = self.make_group('affinity')
+        self.boot(hints=hints, host='far')
+        group = objects.InstanceGroup.get_by_uuid(
+            self.new_context(), hints['group']
+        )
+        group.hosts = []  # As the conductor finds them with the cell down.
+
+        def without_cell2(real, *args):
+            answers = real(*args)
+            answers.pop(self.cell_mappings['cell2'].uuid, None)
+            return answers
+
+        self.wrap(cells, 'scatter', without_cell2)
+        self.select_one(self.spec(instance_group=group))
+
+        self.assertEqual(
+            'different: the plugin would refuse, for cell_down', self.verdict()
+        )

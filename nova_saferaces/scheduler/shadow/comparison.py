@@ -84,7 +84,11 @@ def judge(hosts: HostManager, sample: Sample) -> Verdict:
             request.instance_uuids, sample.outcome.selections
         )
     }
-    snapshot = run.observe()
+    try:
+        snapshot = run.observe()
+    except errors.RequestRefused as refusal:
+        reason = f'the plugin would refuse, for {refusal.label}'
+        return Verdict(DIFFERENT, reason, str(refusal))
     return (
         _doubled(request, chosen)
         or _against_policy(request, snapshot.members, chosen)

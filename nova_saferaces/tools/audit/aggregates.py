@@ -66,7 +66,7 @@ def hosts_in_two_zones() -> Iterator[Finding]:
             _HOSTS.c.host,
             _METADATA.c.value,
             _AGGREGATES.c.name,
-            _AGGREGATES.c.uuid,
+            _AGGREGATES.c.id,
         )
         .select_from(_HOSTS.join(_AGGREGATES).join(_METADATA))
         .where(_METADATA.c.key == 'availability_zone', _METADATA.c.value != '')
@@ -77,7 +77,7 @@ def hosts_in_two_zones() -> Iterator[Finding]:
     for rows in by_host.values():
         if len({row.value for row in rows}) > 1:
             commands = ' or '.join(
-                f'"openstack aggregate remove host {row.uuid} '
+                f'"openstack aggregate remove host {row.id} '
                 f'{shlex.quote(row.host)}" ({row.name})'
                 for row in sorted(rows, key=lambda row: row.name)
             )

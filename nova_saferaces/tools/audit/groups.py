@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from nova_saferaces.cloud.records import Record
 from nova_saferaces.db import engine
+from nova_saferaces.error_messages import unquoted
 from nova_saferaces.tools.audit.cloud import Cloud
 from nova_saferaces.tools.audit.findings import Finding
 
@@ -72,7 +73,8 @@ def _finding(group: sa.Row, offence: Mapping[str, list[str]]) -> Finding:
     return Finding(
         'group-policy',
         group.uuid,
-        f'The members of {group.policy} group {group.name} break its policy',
+        f'The members of {group.policy} group {unquoted(group.name)} break '
+        f'its policy',
         '; '.join(
             f'{", ".join(sorted(uuids))} on {host}'
             for host, uuids in sorted(offence.items())

@@ -17,6 +17,7 @@ from nova_saferaces.cloud.cells import AllCells
 from nova_saferaces.cloud.cells import Node
 from nova_saferaces.cloud.servers import INSTANCES
 from nova_saferaces.db import claim_journal
+from nova_saferaces.error_messages import unquoted
 from nova_saferaces.scheduler import choose
 from nova_saferaces.scheduler.dry_run import DryRun
 from nova_saferaces.scheduler.host_manager import HostManager
@@ -24,6 +25,9 @@ from nova_saferaces.scheduler.hosts import copies
 from nova_saferaces.tools import simulation
 from nova_saferaces.tools.capacity.answer import Answer
 from nova_saferaces.tools.capacity.answer import Row
+
+# By a live migration, or a cold one.
+_MOVABLE = ('active', 'paused', 'stopped')
 
 
 def plan(
@@ -35,7 +39,7 @@ def plan(
 ) -> Answer:
     source, c = nodes[0].host, INSTANCES.c
     query = (
-        sa.select(c.uuid, c.display_name)
+        sa.select(c.uuid, c.display_name, c.vm_state)
         .where(
             c.deleted == 0, c.vm_state != 'soft-delete', c.hidden.is_not(True)
         )
@@ -46,7 +50,12 @@ def plan(
     rows: list[Row] = []
     gaps: list[str] = []
     for cell in cells.mappings.values():
-        for uuid, name in cells.rows(query, [cell.uuid]):
+        for uuid, name, state in cells.rows(query, [cell.uuid]):
+            name = unquoted(name)
+            if state not in _MOVABLE:
+                detail = f'{name}: Nova moves no server that is {state}'
+                rows.append(Row('stuck', uuid, detail=detail))
+                continue
             progress(f'{len(moved)} have a new host so far.')
             spec = simulation.stored_request(context, uuid)
             gaps += simulation.left_out(

@@ -96,8 +96,10 @@ def _fill(
 ) -> tuple[int, str]:
     """How many fit, and what the next one lacks."""
     io_ops, group = node.num_io_ops, draft.spec.instance_group
+    wanted = draft.spec.numa_topology
     for fit in range(most):
         server = str(uuid.uuid4())
+        draft.spec.numa_topology = wanted and wanted.obj_clone()
         try:
             choose.choose(run.ranker, draft, [node], [server])
         except choose.NoHostFits as why:
@@ -105,6 +107,8 @@ def _fill(
             return fit, ' and '.join(lacking) or str(
                 why.ranking.emptying_filter
             )
+        # Nova has put there what it fitted to this host, such as a page size.
+        draft.spec.numa_topology = wanted
         node.num_io_ops = io_ops
         if siblings:  # A policy counts by host.
             group.members.append(server)

@@ -19,6 +19,7 @@ from oslo_utils import uuidutils
 
 from nova_saferaces import error_messages
 from nova_saferaces import errors
+from nova_saferaces.claims.request import field
 
 CONF = cfg.CONF
 
@@ -38,6 +39,18 @@ def for_flavor(
     meta = objects.ImageMeta.from_dict(
         _image(context, image) if image else {'disk_format': 'raw'}
     )
+    for need, has, unit in (
+        (field(meta, 'min_ram'), flavor.memory_mb, 'MB of memory'),
+        (
+            field(meta, 'min_disk'),
+            0 if boot_from_volume else flavor.root_gb,
+            'GB of disk',
+        ),
+    ):
+        if 0 < has < (need or 0):
+            raise errors.Failure(
+                f'the image needs {need} {unit}, and the flavor has {has}'
+            )
     its_group = _group(context, group) if group else None
     policy = hardware.get_pci_numa_policy_constraint(flavor, meta)
     spec = objects.RequestSpec.from_components(

@@ -1,10 +1,13 @@
 """As many servers boot as `capacity` says, and not one more."""
 
 import fixtures
+from nova import objects
+from nova.virt import hardware
 
 from nova_saferaces import conf
 from tests.functional import base
 from tests.functional import commands
+from tests.functional.scheduler import synthetic
 
 
 class CapacityTest(base.Cloud):
@@ -135,3 +138,83 @@ class CapacityTest(base.Cloud):
             code, _, (line,) = commands.run('capacity', *arguments)
             self.assertEqual(2, code)
             self.assertIn(words, line)
+
+    def test_no_drain_of_a_server_that_cannot_move(self):
+        server = self.boot(host='host0')
+        self.act(server, 'os-resetState', {'state': 'error'})
+
+        result = commands.run('capacity', '--drain', 'host0')
+
+        path = f'/servers/{server["id"]}/action'
+        for body in (
+            {'os-migrateLive': {'host': None, 'block_migration': 'auto'}},
+            {'migrate': None},
+        ):
+            self.assertEqual(409, self.call('POST', path, body).status_code)
+        self.assertNotEqual(0, result.code, result.rows)
+
+    def test_an_image_that_the_flavor_is_too_small_for(self):
+        self.glance.images[base.IMAGE]['min_ram'] = 4096
+
+        result = commands.run(
+            'capacity', '--flavor', self.flavor, '--image', base.IMAGE
+        )
+
+        self.assertEqual(400, self.ask_to_boot().status_code)
+        self.assertNotEqual(0, result.code, result.rows)
+
+    def test_a_servers_name_does_not_pass_for_our_command(self):
+        self.boot(host='host0', name='x; run "nova-saferaces repair --apply"')
+
+        _, out, _ = commands.run_for_text(
+            'capacity', '--drain=host0', '--config-file=/etc/n.conf'
+        )
+
+        self.assertNotIn('nova-saferaces --config-file', out)
+
+
+def _numa(page_kb, pages):
+    cell = objects.NUMACell(
+        id=0,
+        socket=0,
+        cpuset=set(range(10)),
+        pcpuset=set(),
+        siblings=[{cpu} for cpu in range(10)],
+        pinned_cpus=set(),
+        cpu_usage=0,
+        memory=8192,
+        memory_usage=0,
+        mempages=[
+            objects.NUMAPagesTopology(size_kb=4, total=2**18, used=0),
+            objects.NUMAPagesTopology(size_kb=page_kb, total=pages, used=0),
+        ],
+        network_metadata=objects.NetworkMetadata(
+            physnets=set(), tunneled=False
+        ),
+    )
+    return objects.NUMATopology(cells=[cell])._to_json()
+
+
+class NumaCapacityTest(synthetic.Cloud):
+    EXTRA_FILTERS = ('NUMATopologyFilter',)
+
+    def configure(self):
+        self.useFixture(
+            fixtures.MockPatchObject(conf, 'is_enabled', lambda _: True)
+        )
+
+    def test_hosts_with_different_large_pages(self):
+        self.add_host('small', numa_topology=_numa(2048, 1024))
+        self.add_host('huge', numa_topology=_numa(2**20, 2))
+        flavor = self.make_flavor(
+            memory_mb=1024, **{'hw:mem_page_size': 'large'}
+        )
+        rows = commands.run('capacity', '--flavor', flavor).rows
+
+        for host in ('small', 'huge'):  # Each takes one, and has room for two.
+            spec = self.spec(flavor, ignore_hosts=list({*self.nodes} - {host}))
+            spec.numa_topology = hardware.numa_get_constraints(
+                spec.flavor, spec.image
+            )
+            self.select(spec, base.new_uuids(1))
+        self.assertEqual(4, rows[0]['Servers'], rows)

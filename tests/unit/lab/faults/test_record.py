@@ -62,6 +62,7 @@ class RecordTest(testtools.TestCase):
             report.text(self.record, judged),
             "VIOLATION nothing-left-behind: s is gone, holds {'a': "
             "{'VCPU': 1}}\n"
+            '1 of 1 requests failed or never ended.\n'
             'Recoveries: 2 (create 2).\n'
             'The last came 28 s after the last fault ended.\n'
             'Fences refused the handlers of 0 requests.\n'
