@@ -6,10 +6,14 @@ from typing import Any
 
 
 def on_starting(server: Any) -> None:
-    # OpenStack's WSGI modules would parse gunicorn's arguments as their own.
-    del sys.argv[1:]
     if os.environ.get('OS_NOVA_DISABLE_EVENTLET_PATCHING') == 'true':
         _import_nova_api()
+
+
+def post_fork(server: Any, worker: Any) -> None:
+    # OpenStack's WSGI modules would parse gunicorn's arguments as their own.
+    # The main process needs them to reload.
+    del sys.argv[1:]
 
 
 def _import_nova_api() -> None:
