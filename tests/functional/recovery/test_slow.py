@@ -64,7 +64,7 @@ class Slow(base.Recovering):
         self.until(lambda: len(queued) == 2)
         self.wait(LONG)
         self.assertEqual({}, self.audit(grace=3600))
-        self.assertRegex(self.said, '2 more .* "audit --grace 0" shows them')
+        self.assertRegex(self.said, '2 more .* audit --grace 0" shows them')
         download.open()
         self.assert_unharmed(first, second)
 
