@@ -47,7 +47,7 @@ def ensure() -> None:
         try:
             upgrade()
         except errors.SchemaNotReady as error:
-            if not ENOUGH <= (version() or '') < HEAD or missing():
+            if not _lacks_only_decisions():
                 raise
             LOG.warning('nova-saferaces records no decisions: %s', error)
         _ready.add(database)
@@ -100,6 +100,13 @@ def version() -> str | None:
 
 def has_decisions() -> bool:
     return (version() or '') > ENOUGH
+
+
+def _lacks_only_decisions() -> bool:
+    try:
+        return ENOUGH <= (version() or '') < HEAD and not missing()
+    except outages.ERRORS:
+        return False
 
 
 def _read_version(conn: sa.engine.Connection) -> str | None:
