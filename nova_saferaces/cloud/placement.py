@@ -128,7 +128,10 @@ def json_of(response: requests.Response, url: str) -> Json:
         raise errors.PlacementUnavailable(
             f'GET {url}: HTTP {response.status_code}'
         )
-    return response.json()
+    try:
+        return response.json()
+    except ValueError as error:
+        raise errors.PlacementUnavailable(f'GET {url}: not JSON') from error
 
 
 def _checked(

@@ -115,6 +115,12 @@ nova.scheduler.client.report:SchedulerReportClient
 sqlalchemy.pool
   listen Pool[checkout] -> db.galera.on_checkout
 """),
+    Group('api', None,
+          'On Galera, a GET would otherwise wait for a node that lags, and '
+          'for any schema change on the cluster.', """
+nova.api.openstack.wsgi:Resource
+  wrap dispatch(self, method, request, action_args) -> db.galera.dispatch
+"""),
     Group('api', 'serialize_aggregates',
           'Parallel changes to aggregates put a host in two zones, or reach '
           'the schedulers out of order (Launchpad 1747622). Only one node of '

@@ -6,21 +6,45 @@ lags would hide their writes, so its reads must wait until it has caught up.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 import contextlib
 from typing import TYPE_CHECKING
 
 from oslo_config import cfg
+from oslo_context import context
 import sqlalchemy as sa
 
 from nova_saferaces import mode
 
 if TYPE_CHECKING:
+    from nova.api.openstack.wsgi import Request
     from sqlalchemy.engine.interfaces import DBAPIConnection
 
 #: The bit of wsrep_sync_wait that covers SELECT and BEGIN.
 READS = 1
 
 _SETTINGS = "VARIABLES WHERE Variable_name IN ('wsrep_on', 'wsrep_sync_wait')"
+
+# By request ID, since Nova reads the cells in other threads.
+_only_reading: set[str] = set()
+
+
+def dispatch(
+    stock: Callable[..., object],
+    resource: object,
+    method: object,
+    request: Request,
+    action_args: object,
+) -> object:
+    """No promise rests on an API GET, so it need not wait for any node."""
+    asker = request.environ.get('nova.context')
+    if request.method != 'GET' or not asker:
+        return stock(resource, method, request, action_args)
+    _only_reading.add(asker.request_id)
+    try:
+        return stock(resource, method, request, action_args)
+    finally:
+        _only_reading.discard(asker.request_id)
 
 
 def sync_wait(connection: DBAPIConnection, scope: str) -> int | None:
@@ -41,7 +65,10 @@ def on_checkout(
 ) -> None:
     """For Nova's connections too, since it counts quota and group members."""
     known = record.info  # Emptied when the connection is made anew.
-    is_wanted = cfg.CONF.saferaces.causal_reads and not mode.is_shadow()
+    request_id = getattr(context.get_current(), 'request_id', None)
+    is_wanted = cfg.CONF.saferaces.causal_reads and not (
+        mode.is_shadow() or request_id in _only_reading
+    )
     if is_wanted == known.get('saferaces_is_causal', False):
         return
     try:

@@ -100,9 +100,12 @@ def _has_lasted(state: tenacity.RetryCallState, kind: str) -> bool:
         first = now  # That was another outage.
     _failing[kind] = (first, now)
     lasted = now - min(first, state.start_time)
-    return (
-        state.attempt_number >= _LEAST_ATTEMPTS and lasted >= _longest_wait()
+    # One attempt can itself wait long, for a lock or for a node that lags.
+    has_tried = (
+        state.attempt_number >= _LEAST_ATTEMPTS
+        or now - state.start_time > _SHORT_WAIT
     )
+    return has_tried and lasted >= _longest_wait()
 
 
 def _longest_wait() -> float:

@@ -88,6 +88,33 @@ class HighlyAvailableTest(base.CloudTest):
         )
         self.assertEqual('ok', galera_row()['State'])
 
+    def test_the_api_answers_gets_while_another_schema_is_changed(self):
+        alter = 'ALTER TABLE other.ports ADD COLUMN x INT'
+        compute = self.lab.client('compute')
+        compute.get('/flavors')  # Issuing its token is a write.
+
+        def is_waiting():
+            holder.execute('SHOW PROCESSLIST')
+            return any(
+                row['Info'] == alter and 'lock' in row['State']
+                for row in holder
+            )
+
+        haproxy.reroute(self.lab.site, 'writer')
+        with (
+            futures.ThreadPoolExecutor() as pool,
+            mariadb.connect(self.lab.site, name=WRITER) as connection,
+        ):
+            holder = connection.cursor()
+            holder.execute('CREATE DATABASE other')
+            holder.execute('CREATE TABLE other.ports (id INT PRIMARY KEY)')
+            holder.execute('LOCK TABLES other.ports READ')
+            pool.submit(self.lab.sql, 'other', alter)
+            waiting.until(is_waiting, 'the change')
+            for path in ('/flavors', '/servers', '/os-services'):
+                self.assertEqual(200, compute.get(path).status_code)
+            self.assertTrue(is_waiting())
+
     def test_the_probes_hold_with_writes_on_all_nodes_and_one_lagging(self):
         haproxy.reroute(self.lab.site, 'spread')
         over = threading.Event()

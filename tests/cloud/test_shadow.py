@@ -33,7 +33,8 @@ class ShadowTest(base.CloudTest):
 
     def await_states(self, names, state):
         def have_it():
-            states = {row['Host']: row['State'] for row in self.status()}
+            rows = [row for row in self.status() if row['Kind'] == 'service']
+            states = {row['Host']: row['State'] for row in rows}
             return all(states[name] == state for name in names)
 
         waiting.until(have_it, f'{names} to be {state}', 240)

@@ -25,13 +25,17 @@ def check() -> list[report.Row]:
         defaults, sessions, offsets = [], [], [0.0]
         for _ in range(_CONNECTIONS):
             conn = stack.enter_context(api_db.get_engine().connect())
+            conn.detach()  # The pool may allow fewer.
             default = galera.sync_wait(conn.connection, 'GLOBAL')
             if default is None:
                 return []
             defaults.append(default)
             sessions.append(galera.sync_wait(conn.connection, 'SESSION') or 0)
             offsets.append(_clock_offset(conn))
+        is_dirty = conn.scalar(sa.text('SELECT @@wsrep_dirty_reads'))
     advice = []
+    if is_dirty:
+        advice.append('no read waits for its node: turn wsrep_dirty_reads off')
     is_set_by_us = cfg.CONF.saferaces.causal_reads
     if not (is_set_by_us or all(each & galera.READS for each in sessions)):
         advice.append(

@@ -127,7 +127,7 @@ def database() -> list[report.Row]:
         )
     return [
         rights.check(bool(found) and not lost),
-        *cluster.check(),
+        *report.attempt('galera', cluster.check),
         report.check('schema', state, detail, found),
     ]
 

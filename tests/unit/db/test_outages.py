@@ -37,6 +37,12 @@ class OutagesTest(testtools.TestCase):
         self.assertRaises(db_exc.DBConnectionError, self.write, 1290, 4)
         self.assertEqual(3, self.attempts)
 
+    def test_an_attempt_that_waited_long_is_not_repeated(self):
+        self.patch(outages, '_SHORT_WAIT', -1)
+        with outages.not_waiting():
+            self.assertRaises(db_exc.DBConnectionError, self.write, 1047, 1)
+        self.assertEqual(1, self.attempts)
+
     def test_the_next_outage_is_waited_for_in_full(self):
         long_ago = time.monotonic() - 600
         outages._failing['write'] = (long_ago, long_ago + 100)

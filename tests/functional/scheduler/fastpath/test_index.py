@@ -235,6 +235,20 @@ class Requests(Indexed):
         self.wire.on(lambda _, url: url.startswith(url_of_c), faults.unwell)
         self.assertEqual(['a', 'b', 'd'], self.offered(spec))
 
+    def test_a_garbled_recheck_fails_no_request(self):
+        def cut_short(send):
+            response = send()
+            response._content = response.content[:9]
+            return response
+
+        spec = self.seen(self.spec())
+        self.wire.on(
+            lambda _, url: url.startswith(self.url_of('c')),
+            faults.once(cut_short),
+        )
+        answer = self.select(spec, base.new_uuids(1))
+        self.assertEqual(['a'], base.first_hosts(answer))
+
     def test_a_disabled_or_forced_down_host_is_never_offered(self):
         spec = self.seen(self.spec())
         self.update_service('a', disabled=True)
