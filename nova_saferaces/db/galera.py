@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 #: The bit of wsrep_sync_wait that covers SELECT and BEGIN.
 READS = 1
+# Writes too. On a node that lags, one would conflict with its sender's last
+# write to that row, and Nova does not repeat all of them.
+_READS_AND_WRITES = 7
 
 _SETTINGS = "VARIABLES WHERE Variable_name IN ('wsrep_on', 'wsrep_sync_wait')"
 
@@ -82,8 +85,8 @@ def _set(connection: DBAPIConnection, known: dict, is_wanted: bool) -> None:
     if 'saferaces_sync_wait' not in known:
         known['saferaces_sync_wait'] = sync_wait(connection, 'SESSION')
     configured = known['saferaces_sync_wait']
-    if configured is not None and not configured & READS:
-        value = configured | READS if is_wanted else configured
+    if configured is not None:
+        value = configured | _READS_AND_WRITES if is_wanted else configured
         with contextlib.closing(connection.cursor()) as cursor:
             cursor.execute('SET SESSION wsrep_sync_wait = %s', (value,))
     known['saferaces_is_causal'] = is_wanted

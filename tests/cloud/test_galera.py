@@ -21,6 +21,7 @@ from tests.cloud import programs
 
 WRITER, _, LAGGING = site.NODES
 READ = 'SELECT COUNT(*) FROM projects'
+WRITE = "UPDATE projects SET external_id = 'b'"
 
 
 @contextlib.contextmanager
@@ -31,7 +32,7 @@ def lagging(cloud):
 
 
 class CausalReadTest(unittest.TestCase):
-    def test_a_read_waits_for_a_node_that_lags_unless_told_not_to(self):
+    def test_a_statement_waits_for_a_node_that_lags_unless_told_not_to(self):
         spec = lab.Spec(ha=True, only=['mariadb'])
         cloud = self.enterContext(lab.Lab.create(base.ROOT / 'galera', spec))
         url = cloud.database_url('nova_api').replace(
@@ -50,18 +51,24 @@ class CausalReadTest(unittest.TestCase):
                     cfg.CONF.clear_override(name, 'saferaces')
                 return conn.exec_driver_sql(READ).scalar()
 
-        def is_waiting():
+        def write():
+            with engine.begin() as conn:
+                return conn.exec_driver_sql(WRITE).rowcount
+
+        def are_waiting():
             cursor.execute('SHOW PROCESSLIST')
-            return answer.done() or READ in [row['Info'] for row in cursor]
+            states = {row['Info']: row['State'] for row in cursor}
+            # Without the wait for its node, the write would wait for the lock.
+            return READ in states and 'lock' not in states.get(WRITE, 'lock')
 
         self.assertEqual(0, read())
         with futures.ThreadPoolExecutor() as pool, lagging(cloud) as cursor:
             cloud.sql('nova_api', "INSERT INTO projects SET external_id = 'a'")
             self.assertEqual(0, read(causal_reads=False))
             self.assertEqual(0, read(mode='shadow'))
-            answer = pool.submit(read)
-            waiting.until(is_waiting, 'the read')
-        self.assertEqual(1, answer.result())
+            answers = [pool.submit(read), pool.submit(write)]
+            waiting.until(are_waiting, 'the read and the write', 20)
+        self.assertEqual([1, 1], [each.result() for each in answers])
 
 
 @base.long_form_only
