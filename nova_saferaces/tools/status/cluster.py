@@ -25,10 +25,10 @@ def check() -> list[report.Row]:
         defaults, sessions, offsets = [], [], [0.0]
         for _ in range(_CONNECTIONS):
             conn = stack.enter_context(api_db.get_engine().connect())
-            conn.detach()  # The pool may allow fewer.
             default = galera.sync_wait(conn.connection, 'GLOBAL')
             if default is None:
                 return []
+            conn.detach()  # The pool may allow fewer.
             defaults.append(default)
             sessions.append(galera.sync_wait(conn.connection, 'SESSION') or 0)
             offsets.append(_clock_offset(conn))
