@@ -86,9 +86,13 @@ def of_placement(error: BaseException) -> str:
     urls = [e.url for e in links if isinstance(e, ks_exc.HttpError) and e.url]
     if urls:
         text = one_line(f'{text} from {urls[0]}')
-    # What follows the URL is urllib3's account of its own objects.
-    text = re.sub(r' HTTPS?ConnectionPool.*?(\[Errno [^"\']*).*', r' \1', text)
-    return f'placement is unavailable: {text}'
+    return f'placement is unavailable: {of_call(text)}'
+
+
+def of_call(error: object) -> str:
+    """Less the URL's query, and urllib3's account of its own objects."""
+    pool = r' HTTPS?ConnectionPool.*?(\[Errno [^"\']*).*'
+    return re.sub(r'\?\w+=\S*(?=: )', '', re.sub(pool, r' \1', str(error)))
 
 
 def of_broker(name: str, error: BaseException) -> str:

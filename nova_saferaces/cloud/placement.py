@@ -28,6 +28,7 @@ from oslo_config import cfg
 import requests
 import urllib3
 
+from nova_saferaces import error_messages
 from nova_saferaces import errors
 
 CONF = cfg.CONF
@@ -64,7 +65,7 @@ class Client(report.SchedulerReportClient):
         try:
             super().__init__(_adapter(timeout * patience, reads_back))
         except ks_exc.ClientException as error:
-            raise errors.PlacementUnavailable(str(error)) from error
+            raise _unavailable(error) from error
 
     def get(self, *args: Any, **kwargs: Any) -> requests.Response:
         give_up = time.monotonic() + _PATIENCE
@@ -134,13 +135,17 @@ def json_of(response: requests.Response, url: str) -> Json:
         raise errors.PlacementUnavailable(f'GET {url}: not JSON') from error
 
 
+def _unavailable(error: Exception) -> errors.PlacementUnavailable:
+    return errors.PlacementUnavailable(error_messages.of_call(error))
+
+
 def _checked(
     call: Callable[..., requests.Response], *args: Any, **kwargs: Any
 ) -> requests.Response:
     try:
         response = call(*args, **kwargs)
     except ks_exc.ClientException as error:
-        raise errors.PlacementUnavailable(str(error)) from error
+        raise _unavailable(error) from error
     status = response.status_code
     if status >= 500 or status in (401, 403, 408, 429):
         raise errors.PlacementUnavailable(f'HTTP {status}')
@@ -214,7 +219,7 @@ class _WriteTries:
             return
         self.may_have_landed = True
         if isinstance(error, requests.Timeout) or not self._may_repeat:
-            raise errors.PlacementUnavailable(str(error)) from error
+            raise _unavailable(error) from error
 
     def note_answer(self, response: requests.Response, **kwargs: Any) -> None:
         if response.status_code == 504:  # A proxy's timeout.
