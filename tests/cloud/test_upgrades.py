@@ -33,7 +33,11 @@ class UpgradeTest(unittest.TestCase):
             ha=True,
             concurrency='eventlet' if base.NOVA_ENV else 'threads',
             nova_env=base.NOVA_ENV or sys.prefix,
-            settings={'upgrade_levels': {'compute': 'auto'}},
+            settings={
+                # Nova 33 sleeps all of it whenever a service stops.
+                'DEFAULT': {'manager_shutdown_timeout': 10},
+                'upgrade_levels': {'compute': 'auto'},
+            },
         )
         self.lab = self.enterContext(
             lab.Lab.create(base.ROOT / 'upgrades', spec)
@@ -71,7 +75,7 @@ class UpgradeTest(unittest.TestCase):
                 self.lab.launch_with(name, **launch)
                 if kind == 'api':
                     self.drain(name)
-                self.lab.stop(name, grace=200)
+                self.lab.stop(name, grace=60)
                 self.lab.set_protected(name, protected=protected)
                 self.lab.start(name)
                 if kind == 'api':

@@ -15,6 +15,7 @@ import sys
 from typing import Any
 
 from nova import objects
+from nova.compute import api
 from nova.scheduler import host_manager
 
 from nova_saferaces.probes import environment
@@ -136,7 +137,8 @@ SCENARIOS = [
         'quota',
         f'Boot {2 * FEW} servers at once on a quota of {FEW}',
         SmallQuota,
-        forcing.Meet(2 * FEW, (objects.BuildRequest, 'create')),
+        # Not within a transaction: all threads here share one connection.
+        forcing.Meet(2 * FEW, (api.API, '_populate_instance_for_create')),
         'Forced: a barrier holds each request, once it has passed the quota '
         'check, until all have.',
     ),
