@@ -20,6 +20,10 @@ from tests.cloud import programs
 #: The commit of release 0.2.0, with schema 0001.
 OLD_RELEASE = 'e04d0d8'
 ORDER = ('scheduler', 'conductor', 'api')
+# Nova 33 sleeps for all of this whenever a service stops. Nova 34 waits only
+# for its tasks, but with 20 seconds or less it cuts them short.
+HASTY = {'DEFAULT': {'manager_shutdown_timeout': 10}}
+PATIENT = {'DEFAULT': {'manager_shutdown_timeout': 160}}
 
 
 @base.long_form_only
@@ -34,8 +38,7 @@ class UpgradeTest(unittest.TestCase):
             concurrency='eventlet' if base.NOVA_ENV else 'threads',
             nova_env=base.NOVA_ENV or sys.prefix,
             settings={
-                # Nova 33 sleeps all of it whenever a service stops.
-                'DEFAULT': {'manager_shutdown_timeout': 10},
+                **(HASTY if base.NOVA_ENV else {}),
                 'upgrade_levels': {'compute': 'auto'},
             },
         )
@@ -56,6 +59,8 @@ class UpgradeTest(unittest.TestCase):
                 for schema in ('api_db', 'db'):
                     done = self.command(schema, 'sync', program='nova-manage')
                     self.assertEqual(0, done.returncode, done.stderr)
+                for name in self.lab.names(*ORDER):
+                    self.lab.override(name, PATIENT)
                 self.roll('to this Nova', nova_env=sys.prefix)
             self.roll('back to stock', protected=False)
             self.remove_our_queues()
