@@ -119,7 +119,8 @@ sqlalchemy.pool
           'On Galera, a GET would otherwise wait for a node that lags, and '
           'for any schema change on the cluster.', """
 nova.api.openstack.wsgi:Resource
-  wrap dispatch(self, method, request, action_args) -> db.galera.dispatch
+  wrap _process_stack(self, request, action, action_args, content_type, body,
+    accept) -> db.galera.process_stack
 """),
     Group('api', 'serialize_aggregates',
           'Parallel changes to aggregates put a host in two zones, or reach '

@@ -32,20 +32,19 @@ _SETTINGS = "VARIABLES WHERE Variable_name IN ('wsrep_on', 'wsrep_sync_wait')"
 _only_reading: set[str] = set()
 
 
-def dispatch(
+def process_stack(
     stock: Callable[..., object],
     resource: object,
-    method: object,
     request: Request,
-    action_args: object,
+    *args: object,
 ) -> object:
     """No promise rests on an API GET, so it need not wait for any node."""
     asker = request.environ.get('nova.context')
     if request.method != 'GET' or not asker:
-        return stock(resource, method, request, action_args)
+        return stock(resource, request, *args)
     _only_reading.add(asker.request_id)
     try:
-        return stock(resource, method, request, action_args)
+        return stock(resource, request, *args)
     finally:
         _only_reading.discard(asker.request_id)
 
