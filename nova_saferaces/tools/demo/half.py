@@ -15,7 +15,6 @@ import sys
 from typing import Any
 
 from nova import objects
-from nova.compute import api
 from nova.scheduler import host_manager
 
 from nova_saferaces.probes import environment
@@ -138,7 +137,7 @@ SCENARIOS = [
         f'Boot {2 * FEW} servers at once on a quota of {FEW}',
         SmallQuota,
         # Not within a transaction: all threads here share one connection.
-        forcing.Meet(2 * FEW, (api.API, '_populate_instance_for_create')),
+        forcing.Meet(2 * FEW, (objects.RequestSpec, 'from_components')),
         'Forced: a barrier holds each request, once it has passed the quota '
         'check, until all have.',
     ),
