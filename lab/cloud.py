@@ -237,6 +237,18 @@ class Lab:
         """For compute, placement, identity, image or network."""
         return clients.client(self.site, self.session, service_type)
 
+    def boot(self, name: str = 'server', host: str | None = None) -> str:
+        """Ask for a small server, and return its ID without waiting."""
+        server = {
+            'name': name,
+            'imageRef': self.image_id,
+            'flavorRef': 'small',
+            'networks': 'none',
+            **({'host': host} if host else {}),
+        }
+        made = self.client('compute').post('/servers', json={'server': server})
+        return str(made.json()['server']['id'])
+
     def _service(self, name: str) -> Service:
         if name not in self.services:
             raise LabError(f'This lab has no service named {name}.')

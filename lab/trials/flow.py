@@ -60,14 +60,8 @@ class Flow:
             self.outcomes.append(self._boot_and_delete())
 
     def _boot_and_delete(self) -> str:
-        server = {
-            'name': 'flow',
-            'imageRef': self._lab.image_id,
-            'flavorRef': 'small',
-            'networks': 'none',
-        }
-        made = self._compute.post('/servers', json={'server': server})
-        path = f'/servers/{made.json()["server"]["id"]}'
+        server = self._lab.boot('flow')
+        path = f'/servers/{server}'
 
         def outcome() -> str | None:
             now = self._compute.get(path).json()['server']

@@ -121,7 +121,7 @@ class StockDamageTest(AuditTest):
 
     def free_a_claim_in_flight(self):
         with self.paused('compute-01'):
-            server = self.boot('compute-01')
+            server = self.lab.boot(host='compute-01')
             self.until(lambda now: server in now.holdings)
             programs.run(
                 self.lab,
@@ -133,7 +133,7 @@ class StockDamageTest(AuditTest):
         return {server: 'missing-allocation'}
 
     def repeat_a_request(self):
-        server = self.boot('compute-02')
+        server = self.lab.boot(host='compute-02')
         self.until_state(server, 'active')
         stray = scheduler_rpc.new_request(memory_mb=1024)
         stray.spec.ignore_hosts = ['compute-02']
@@ -146,7 +146,10 @@ class StockDamageTest(AuditTest):
         }
 
     def work_without_placement(self):
-        deleted, moved = self.boot('compute-03'), self.boot('compute-04')
+        deleted, moved = (
+            self.lab.boot(host='compute-03'),
+            self.lab.boot(host='compute-04'),
+        )
         self.until_state(deleted, 'active')
         self.until_state(moved, 'active')
         self.compute.post(f'/servers/{moved}/action', json={'migrate': None})
@@ -179,27 +182,16 @@ class StockDamageTest(AuditTest):
     def outlast_and_kill_the_conductors(self):
         conductors = self.lab.names('conductor')
         with self.paused(*self.lab.names('scheduler')):
-            buried = self.boot()
+            buried = self.lab.boot()
             self.until_state(buried, 'error')
         self.until(lambda now: buried in now.holdings)
         # A conductor claims, then waits here to record the server in its cell.
         with mariadb.connect(self.lab.site, 'nova_cell1') as blocker:
             blocker.cursor().execute('LOCK TABLES instance_extra READ')
-            stuck = self.boot()
+            stuck = self.lab.boot()
             self.until(lambda now: stuck in now.holdings)
             self.lab.kill(*conductors)
         return {buried: 'unbuilt-allocation', stuck: 'stuck-in-scheduling'}
-
-    def boot(self, host=None):
-        server = {
-            'name': 'server',
-            'imageRef': self.lab.image_id,
-            'flavorRef': 'small',
-            'networks': 'none',
-            **({'host': host} if host else {}),
-        }
-        made = self.compute.post('/servers', json={'server': server})
-        return made.json()['server']['id']
 
     @contextlib.contextmanager
     def paused(self, *names):

@@ -41,16 +41,6 @@ class RecoveryTest(unittest.TestCase):
         self.enterContext(self.lab)
         self.compute = self.lab.client('compute')
 
-    def boot(self):
-        server = {
-            'name': 'server',
-            'imageRef': self.lab.image_id,
-            'flavorRef': 'small',
-            'networks': 'none',
-        }
-        made = self.compute.post('/servers', json={'server': server})
-        return made.json()['server']['id']
-
     def servers(self):
         listed = self.compute.get('/servers/detail').json()['servers']
         return {server['id']: server for server in listed}
@@ -94,7 +84,7 @@ class InterruptedTest(RecoveryTest):
 
     def assert_recovers_from_killing(self, *names):
         with futures.ThreadPoolExecutor(self.BOOTS) as pool:
-            boots = [pool.submit(self.boot) for _ in range(self.BOOTS)]
+            boots = [pool.submit(self.lab.boot) for _ in range(self.BOOTS)]
             waiting.until(
                 lambda: len(self.consumers()) >= self.BOOTS // 4,
                 'the first claims',
@@ -181,7 +171,7 @@ class SlowIsNotDeadTest(RecoveryTest):
         # Hold the boots in a statement. An RPC call would time out.
         with mariadb.connect(self.lab.site, 'nova_cell1') as blocker:
             blocker.cursor().execute('LOCK TABLES instance_extra READ')
-            uuids = [self.boot() for _ in range(self.BOOTS)]
+            uuids = [self.lab.boot() for _ in range(self.BOOTS)]
             waiting.until(
                 lambda: self.blocked_inserts() == self.BOOTS,
                 'the conductor to hold every boot',
@@ -226,7 +216,7 @@ class SlowIsNotDeadTest(RecoveryTest):
             'the broker to drop the host',
             interval=2,
         )
-        uuids = [self.boot() for _ in range(self.BOOTS)]
+        uuids = [self.lab.boot() for _ in range(self.BOOTS)]
         waiting.until(
             lambda: (
                 not self.column('nova_api', 'SELECT id FROM build_requests')
