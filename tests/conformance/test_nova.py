@@ -7,12 +7,16 @@ import pathlib
 import pkgutil
 import unittest
 
+from nova import context
+from nova import objects
 from nova import service
 from nova import test
 from nova.api.openstack.compute import aggregates
 from nova.api.openstack.compute import servers
 from nova.tests import functional
 from nova.tests.functional import regressions
+from nova.tests.functional.api_sample_tests import api_sample_base
+from oslo_utils import uuidutils
 import testscenarios
 
 from nova_saferaces import fixture
@@ -46,6 +50,7 @@ def load_tests(loader, found, pattern):
     tests = list(testscenarios.generate_scenarios(suite))
     if not os.environ.get('STOCK'):
         _protect_every_test()
+        _map_the_samples_hosts()
         tests = _without_exceptions(tests)
     return unittest.TestSuite(tests)
 
@@ -76,6 +81,29 @@ def _protect_every_test():
         _require_ours(self, servers.ServersController, lambda c: c.compute_api)
 
     test.TestCase.setUp = set_up
+
+
+def _map_the_samples_hosts():
+    """Nova mocks their look-up of a mapping, and we read the table."""
+    base = api_sample_base.ApiSampleTestBaseV21
+
+    def start_service(self, name, *args, **kwargs):
+        started = super(base, self).start_service(name, *args, **kwargs)
+        if name == 'compute' and not self.USES_DB:
+            admin = context.get_admin_context()
+            cell = objects.CellMapping(
+                admin,
+                uuid=uuidutils.generate_uuid(),
+                transport_url='fake:/',
+                database_connection='sqlite://',
+            )
+            cell.create()
+            objects.HostMapping(
+                admin, host=started.host, cell_mapping=cell
+            ).create()
+        return started
+
+    base.start_service = start_service
 
 
 def _control_manager(built):
