@@ -39,8 +39,11 @@ class Choice:
 class NoHostFits(Exception):
     """No host in this draft fits. The text is for operators only."""
 
-    def __init__(self, cause: str, ranking: rankings.Ranking) -> None:
-        super().__init__(cause)
+    def __init__(
+        self, cause: str, server: str, ranking: rankings.Ranking
+    ) -> None:
+        super().__init__(f'{cause}, at {server}')
+        self.cause = cause
         self.ranking = ranking
 
 
@@ -62,8 +65,8 @@ def choose(
         option = _first_with_room(hosts, draft.room)
         if not option:
             why = _why_none_fits(hosts, draft, ranking.emptying_filter)
-            where = f'server {index + 1} of {len(instance_uuids)}'
-            raise NoHostFits(f'{why}, at {where}', ranking)
+            server = f'server {index + 1} of {len(instance_uuids)}'
+            raise NoHostFits(why, server, ranking)
         host, candidate = option
         takes = demand.of(spec, candidate, host.limits.get('numa_topology'))
         choices.append(Choice(instance_uuid, [option], takes, ranking))

@@ -165,22 +165,11 @@ def _of_choice(
 
 
 def _of_refusal(run: DryRun, sample: Sample) -> Verdict:
-    same = Verdict(SAME, 'no host for either')
-    uuids = sample.request.instance_uuids
-    while True:
-        try:
-            snapshot = run.observe()
-            draft = snapshot.draft()
-            copies = list(map(draft.copy_of, draft.offered))
-            now = summarize(copies)
-            first = choose.choose(run.ranker, draft, copies, uuids)[0]
-            break
-        except (errors.RequestRefused, exception.NoValidHost):
-            return same
-        except choose.NoHostFits:
-            if not run.scheduling.widen(snapshot.candidates.cut_at):
-                return same
-    host = first.options[0].host
+    try:
+        snapshot, choices = run.choose()
+    except (choose.NoHostFits, errors.RequestRefused, exception.NoValidHost):
+        return Verdict(SAME, 'no host for either')
+    host = choices[0].options[0].host
     detail = f'{host.host} fits.'
     if run.scheduling.limit:
         reason = 'max_placement_results cut the search short'
@@ -191,6 +180,8 @@ def _of_refusal(run: DryRun, sample: Sample) -> Verdict:
         )
     if host.uuid not in sample.seen:
         return _CHANGED
+    draft = snapshot.draft()
+    now = summarize(map(draft.copy_of, draft.offered))
     different = Verdict(DIFFERENT, 'a host fits, and Nova refused', detail)
     return _of_other_hosts(sample.seen, now) or different
 

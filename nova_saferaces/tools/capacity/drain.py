@@ -71,13 +71,10 @@ def plan(
                 row = Row(
                     'move', uuid, detail=f'{name} to {moved[-1].facts.host}'
                 )
-            except (
-                choose.NoHostFits,
-                errors.RequestRefused,
-                exception.NoValidHost,
-            ) as why:
-                cause = str(why).rpartition(', at server ')[0] or why
-                row = Row('stuck', uuid, detail=f'{name}: {cause}')
+            except choose.NoHostFits as why:
+                row = Row('stuck', uuid, detail=f'{name}: {why.cause}')
+            except (errors.RequestRefused, exception.NoValidHost) as why:
+                row = Row('stuck', uuid, detail=f'{name}: {why}')
             rows.append(row)
     stuck = len(rows) - len(moved)
     verdict = f'{stuck} cannot move' if stuck else 'it can be drained'
@@ -93,16 +90,7 @@ def _move(
     run: DryRun, source: str, moved: Sequence[claim_journal.Entry]
 ) -> claim_journal.Entry:
     (uuid,) = run.scheduling.request.instance_uuids
-    while True:
-        snapshot = run.observe()
-        draft = _after(snapshot.draft(), moved)
-        try:
-            hosts = list(map(draft.copy_of, draft.offered))
-            (choice,) = choose.choose(run.ranker, draft, hosts, [uuid])
-            break
-        except choose.NoHostFits:
-            if not run.scheduling.widen(snapshot.candidates.cut_at):
-                raise
+    _, (choice,) = run.choose(lambda seen: _after(seen.draft(), moved))
     host, candidate = choice.options[0]
     facts = claim_journal.Facts(
         key='',
