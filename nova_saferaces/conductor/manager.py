@@ -15,7 +15,6 @@ import os
 from typing import Any
 
 from nova import exception
-from nova import objects
 from nova.conductor import manager
 from nova.conductor.tasks import migrate
 from nova.context import RequestContext
@@ -81,18 +80,18 @@ def _as_move(name: str, task_state: str) -> Callable[..., None]:
     def method(
         self: ComputeTaskManager,
         context: RequestContext,
-        instance: objects.Instance,
         *args: Any,
         **kwargs: Any,
     ) -> None:
         stock = getattr(super(ComputeTaskManager, self), name)
         if task_state == 'rebuilding' and not kwargs.get('recreate'):
             # A rebuild that is no evacuation stays on its host.
-            return stock(context, instance, *args, **kwargs)
+            return stock(context, *args, **kwargs)
+        instance = args[0] if args else kwargs['instance']
         move = moves.Move(self, context, instance, task_state)
         with service_registry.working_on([instance.uuid]), move.run():
             move.check_not_ended()
-            stock(context, instance, *args, **kwargs)
+            stock(context, *args, **kwargs)
 
     return method
 
