@@ -30,6 +30,8 @@ _TRANSIENT = (
     1047,  # The Galera node is not ready.
     1053,  # The server is shutting down.
     1180,  # The commit failed.
+    1205,  # A wait timed out. oslo.db knows this only in English.
+    1213,  # A deadlock, or a Galera conflict as Percona words it.
     1290,  # The server is read-only.
     1792,  # The transaction is read-only.
     1836,  # The storage engine is read-only.

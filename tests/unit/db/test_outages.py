@@ -49,6 +49,12 @@ class OutagesTest(testtools.TestCase):
         self.write(1290, failures=4)
         self.assertEqual(5, self.attempts)
 
+    def test_a_conflict_or_a_timeout_is_repeated_however_it_is_worded(self):
+        for code in (1205, 1213):
+            self.attempts = 0
+            self.write(code, failures=1)
+            self.assertEqual(2, self.attempts)
+
     def test_a_missing_right_is_not_waited_for(self):
         self.assertRaises(sa.exc.OperationalError, self.write, 1142, 1)
         self.assertEqual(1, self.attempts)
