@@ -51,16 +51,16 @@ def load_tests(loader, found, pattern):
     if not os.environ.get('STOCK'):
         _protect_every_test()
         _map_the_samples_hosts()
-        tests = _without_exceptions(tests)
+        tests = _without_exceptions(tests, names)
     return unittest.TestSuite(tests)
 
 
-def _without_exceptions(tests):
+def _without_exceptions(tests, modules):
     """Not skipped, which would leave the options that they set early."""
     excepted = {
         f'{PACKAGE}.{line}'
         for line in EXCEPTIONS.read_text().splitlines()
-        if line and not line.startswith('#')
+        if f'{PACKAGE}.{line}'.rsplit('.', 2)[0] in modules
     }
     if unknown := excepted - {each.id() for each in tests}:
         raise LookupError(f'{EXCEPTIONS} names no such tests: {unknown}')
