@@ -121,6 +121,8 @@ sqlalchemy.pool
 nova.api.openstack.wsgi:Resource
   wrap _process_stack(self, request, action, action_args, content_type, body,
     accept) -> db.galera.process_stack
+nova.api.metadata.base
+  wrap get_metadata_by_instance_id -> db.galera.get_metadata
 """),
     Group('api', 'serialize_aggregates',
           'Parallel changes to aggregates put a host in two zones, or reach '

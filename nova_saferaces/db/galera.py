@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 import contextlib
+import os
 from typing import TYPE_CHECKING
 
 from oslo_config import cfg
@@ -15,6 +16,7 @@ from oslo_context import context
 import sqlalchemy as sa
 
 from nova_saferaces import mode
+from nova_saferaces import threads
 
 if TYPE_CHECKING:
     from nova.api.openstack.wsgi import Request
@@ -30,6 +32,7 @@ _SETTINGS = "VARIABLES WHERE Variable_name IN ('wsrep_on', 'wsrep_sync_wait')"
 
 # By request ID, since Nova reads the cells in other threads.
 _only_reading: set[str] = set()
+_serves_metadata: threads.Current[bool] = threads.Current()
 
 
 def process_stack(
@@ -47,6 +50,14 @@ def process_stack(
         return stock(resource, request, *args)
     finally:
         _only_reading.discard(asker.request_id)
+
+
+def get_metadata(
+    stock: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    """Nor on a guest's metadata, which has no request ID of its own."""
+    with _serves_metadata.set(True):
+        return stock(*args, **kwargs)
 
 
 def sync_wait(connection: DBAPIConnection, scope: str) -> int | None:
@@ -67,9 +78,13 @@ def on_checkout(
 ) -> None:
     """For Nova's connections too, since it counts quota and group members."""
     known = record.info  # Emptied when the connection is made anew.
+    if known.get('pid', os.getpid()) != os.getpid():
+        return  # Its socket is the parent's, and oslo.db is about to drop it.
     request_id = getattr(context.get_current(), 'request_id', None)
     is_wanted = cfg.CONF.saferaces.causal_reads and not (
-        mode.is_shadow() or request_id in _only_reading
+        mode.is_shadow()
+        or request_id in _only_reading
+        or _serves_metadata.get()
     )
     if is_wanted == known.get('saferaces_is_causal', False):
         return

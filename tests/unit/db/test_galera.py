@@ -1,5 +1,6 @@
 """Changing how a connection reads fails no query, even on a dead one."""
 
+import os
 import sqlite3
 
 from oslo_config import cfg
@@ -34,22 +35,30 @@ class _GaleraConnection(sqlite3.Connection):
         return super().cursor(_Cursor)
 
 
-class DroppedConnectionTest(testtools.TestCase):
-    def test_it_is_replaced(self):
+class CheckoutTest(testtools.TestCase):
+    def setUp(self):
+        super().setUp()
         conf.register(cfg.CONF)
         config = self.useFixture(config_fixture.Config(cfg.CONF))
-        made = []
-
-        def connect():
-            made.append(sqlite3.connect(':memory:', factory=_GaleraConnection))
-            return made[-1]
-
-        pool = sa.pool.QueuePool(connect)
-        sa.event.listen(pool, 'checkout', galera.on_checkout)
-        pool.connect().close()
-        made[0].is_dropped = True
+        self.made = []
+        self.pool = sa.pool.QueuePool(self.connect)
+        sa.event.listen(self.pool, 'checkout', galera.on_checkout)
+        first = self.pool.connect()
+        self.known = first.info
+        first.close()
+        self.made[0].is_dropped = True
         config.config(causal_reads=False, group='saferaces')
 
-        pool.connect().close()
+    def connect(self):
+        made = sqlite3.connect(':memory:', factory=_GaleraConnection)
+        self.made.append(made)
+        return made
 
-        self.assertEqual(2, len(made))
+    def test_a_dropped_connection_is_replaced(self):
+        self.pool.connect().close()
+        self.assertEqual(2, len(self.made))
+
+    def test_nothing_is_sent_on_a_connection_of_the_parent_process(self):
+        self.known['pid'] = os.getppid()
+        self.pool.connect().close()
+        self.assertEqual(1, len(self.made))
