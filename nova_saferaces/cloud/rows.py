@@ -54,21 +54,26 @@ def write(
 
     `also` is run after them, in the same transaction.
     """
+    may_have_committed = False
 
     def work(conn: sa.engine.Connection) -> None:
+        nonlocal may_have_committed
         for each in changes:
             if conn.execute(_statement(each)).rowcount != 1:
                 raise errors.ConcurrentChange()
         if also:
             also(conn)
+        may_have_committed = True
 
     try:
         if database == API:
             engine.write(work)
         else:
             every.write(database, work)
-    except db_exc.DBDuplicateEntry:
-        raise errors.ConcurrentChange() from None
+    except (db_exc.DBDuplicateEntry, errors.ConcurrentChange):
+        # A second try meets the first, if only that one's reply was lost.
+        if not (may_have_committed and are_made(every, database, changes)):
+            raise errors.ConcurrentChange() from None
 
 
 def are_made(
