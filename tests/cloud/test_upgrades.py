@@ -3,6 +3,7 @@
 import json
 import pathlib
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,9 +11,12 @@ import unittest
 
 import lab
 from lab import haproxy
+from lab import processes
 from lab import rabbitmq
 from lab import site
 from lab import waiting
+from lab.launch import Launch
+from lab.nova_env import NovaEnv
 from lab.trials import flow
 from tests.cloud import base
 from tests.cloud import programs
@@ -77,10 +81,8 @@ class UpgradeTest(unittest.TestCase):
     def roll(self, title, protected=True, **launch):
         for kind in ORDER if protected else ORDER[::-1]:
             for name in self.lab.names(kind):
+                self.stop(kind, name)
                 self.lab.launch_with(name, **launch)
-                if kind == 'api':
-                    self.drain(name)
-                self.lab.stop(name, grace=60)
                 self.lab.set_protected(name, protected=protected)
                 self.lab.start(name)
                 if kind == 'api':
@@ -90,6 +92,16 @@ class UpgradeTest(unittest.TestCase):
                     self.await_api(name, lambda now: now['status'] == 'UP')
             self.flow.wait_for_more()
         print(f'{title}: so far {self.flow.tally()}', flush=True)
+
+    def stop(self, kind, name):
+        running = Launch.of(self.lab.site, name).site_for(self.lab.site)
+        nova = NovaEnv(pathlib.Path(running.spec.nova_env)).version('nova')
+        if kind == 'api':
+            self.drain(name)
+        elif kind == 'conductor' and nova.startswith('33.'):
+            # Its main process crashes before it has told the workers.
+            processes.send(self.lab.worker_pids(name), signal.SIGTERM)
+        self.lab.stop(name, grace=60)
 
     def drain(self, name):
         haproxy.tell(self.lab.site, f'set server api/{name} state drain')
