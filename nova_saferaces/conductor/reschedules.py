@@ -44,7 +44,8 @@ class Reschedule(operation.Operation):
                 if _has_moved_on(server, message['filter_properties']):
                     LOG.warning('Dropping a repeated reschedule of %s', uuid)
                     return
-                selections = _from_held(context, uuid, host_lists[0])
+                # A host that was given no alternates sends None for them.
+                selections = _from_held(context, uuid, host_lists[0] or [])
                 message['host_lists'] = [selections]
                 self.report_client = alternates.ClaimingClient(
                     spec, group, selections

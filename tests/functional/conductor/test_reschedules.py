@@ -222,6 +222,16 @@ class Alternates(RescheduleTestCase):
         self.assertEqual('ACTIVE', self.boot()['status'])
         self.assert_ledger_matches_servers()
 
+    @base.as_on_stock
+    def test_a_host_that_was_given_no_alternates_reports_its_failure(self):
+        def forget(real, api, context, **kwargs):
+            return real(api, context, **{**kwargs, 'host_list': None})
+
+        self.wrap(compute_rpcapi.ComputeAPI, 'build_and_run_instance', forget)
+        self.fail_each_first_spawn()
+        self.assertIn('Exhausted all hosts', self.boot()['fault']['message'])
+        self.assertEqual({}, self.ledger())
+
     def test_a_reschedule_without_alternates_asks_the_scheduler(self):
         def forget(real, tasks, context, **kwargs):
             return real(tasks, context, **{**kwargs, 'host_lists': None})
