@@ -50,8 +50,8 @@ class AggregateAPI(compute_api.AggregateAPI):
         self.query_client = _FanoutWithDeadline()
 
     @property
-    def placement_client(self) -> _FirstNodeClient:
-        return _FirstNodeClient()
+    def placement_client(self) -> object:
+        return _FirstNodeClient() if _held.get() else super().placement_client
 
     @_unless_shadow
     def update_aggregate(self, *args: Any, **kwargs: Any) -> object:
