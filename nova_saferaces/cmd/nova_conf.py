@@ -14,6 +14,7 @@ from oslo_config import cfg
 
 from nova_saferaces import conf
 from nova_saferaces import errors
+from nova_saferaces.compat import releases
 
 if TYPE_CHECKING:
     from sqlalchemy.engine import Dialect
@@ -49,8 +50,7 @@ def load_config(arguments: Sequence[str]) -> None:
     # The queue manager would give us a running service's reply queue. The
     # driver reads the option as it registers it, too early for an override.
     os.environ['OS_OSLO_MESSAGING_RABBIT__USE_QUEUE_MANAGER'] = 'false'
-    # Up to Nova 31, importing its API to check it would switch to eventlet.
-    os.environ['OS_NOVA_DISABLE_EVENTLET_PATCHING'] = 'true'
+    releases.keep_concurrency_mode()
     for group in ('api_database', 'database'):
         # A person is waiting; a service would retry for minutes.
         cfg.CONF.set_override('max_retries', 0, group=group)

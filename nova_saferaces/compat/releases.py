@@ -6,6 +6,7 @@ A branch asks for the feature and not the version, so it survives a backport.
 from __future__ import annotations
 
 from importlib import metadata
+import os
 import sys
 
 from oslo_config import cfg
@@ -41,6 +42,15 @@ def is_standalone_api() -> bool:
         module in sys.modules
         for module in ('nova.cmd.api', 'nova.cmd.api_os_compute')
     )
+
+
+def keep_concurrency_mode() -> None:
+    """For a command: up to 32, importing Nova's API would choose a mode."""
+    os.environ['OS_NOVA_DISABLE_EVENTLET_PATCHING'] = 'true'
+    from nova import monkey_patch
+
+    # 32 would still choose threads, and fail since oslo.service has chosen.
+    monkey_patch.patch = lambda **_: None
 
 
 def validates_responses() -> bool:
