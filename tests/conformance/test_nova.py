@@ -1,6 +1,7 @@
 """Nova's own functional tests, unmodified, with the plugin on."""
 
 import functools
+import importlib.util
 import logging
 import os
 import pathlib
@@ -60,11 +61,20 @@ def _without_exceptions(tests, modules):
     excepted = {
         f'{PACKAGE}.{line}'
         for line in EXCEPTIONS.read_text().splitlines()
-        if f'{PACKAGE}.{line}'.rsplit('.', 2)[0] in modules
+        if line and not line.startswith('#')
     }
-    if unknown := excepted - {each.id() for each in tests}:
+    found = {each.id() for each in tests}
+    if unknown := {
+        e for e in excepted - found if not _is_left_out(e, modules)
+    }:
         raise LookupError(f'{EXCEPTIONS} names no such tests: {unknown}')
     return [each for each in tests if each.id() not in excepted]
+
+
+def _is_left_out(test_id, modules):
+    """Whether its module exists, and this run does not load it."""
+    module = test_id.rsplit('.', 2)[0]
+    return module not in modules and importlib.util.find_spec(module)
 
 
 def _protect_every_test():
