@@ -12,7 +12,7 @@ from lab.errors import LabError
 # One thing at a time is done to each service, server or proxy.
 TURNS: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
 
-# A read-only database ends one every few seconds.
+# While the database is read-only, each start fails within seconds.
 ATTEMPTS = 30
 # A host with many servers is slow to start on a busy machine.
 START_TIMEOUT = 400.0

@@ -55,7 +55,7 @@ def process_stack(
 def get_metadata(
     stock: Callable[..., object], *args: object, **kwargs: object
 ) -> object:
-    """Nor on a guest's metadata, which has no request ID of its own."""
+    """A guest's metadata need not wait. Its reads have no request ID."""
     with _serves_metadata.set(True):
         return stock(*args, **kwargs)
 
